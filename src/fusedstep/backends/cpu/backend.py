@@ -1,0 +1,79 @@
+"""Cuts operands into work items, and launches a kernel over all of them at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from fusedstep.backends import base
+from fusedstep.backends.base import Gradients, Operand
+from fusedstep.backends.cpu import compiler, source, threads
+from fusedstep.tracing.program import Program
+
+CHUNK = 65536
+"""Elements in a work item, at most. Items do not depend on the number of threads, so neither do the sums."""
+
+_WORTH_THREADS = 32768
+
+
+class NumbaBackend:
+    name = "numba"
+    by_address = True
+
+    def takes(self, program: Program, operand: Operand, gradient: torch.Tensor) -> bool:
+        if not compiler.target().converts_half and program.uses("from_half", "to_half"):
+            return False
+        return gradient.is_cpu and base.is_addressable(program, operand, gradient)
+
+    def prepare(self, program: Program, operands: Sequence[Operand], device: torch.device) -> _Launch:
+        return _Launch(program, operands)
+
+
+class _Launch:
+    def __init__(self, program: Program, operands: Sequence[Operand]) -> None:
+        self._program = program
+        self._kernel = compiler.kernel(program)
+        self._row_indices = [operand.row_index for operand in operands]  # the table has their addresses
+        names = base.array_order(program)[1:]
+        self._table = np.array(
+            [
+                [o.columns, row_index, o.by_row, 0, *(o.arrays[name].data_ptr() for name in names)]
+                for o, row_index in zip(operands, base.addresses(self._row_indices), strict=True)
+            ],
+            np.int64,
+        )
+        rows, columns = np.array([(o.rows, o.columns) for o in operands], np.int64).T
+        self._items, counts = _items(rows, columns)
+        self._filled = np.flatnonzero(counts)
+        self._starts = (np.cumsum(counts) - counts)[self._filled]
+        self._threaded = len(self._items) > 1 and rows @ columns >= _WORTH_THREADS
+
+    def __call__(self, gradients: Gradients, scalars: torch.Tensor) -> torch.Tensor:
+        kinds = [total.kind for total in self._program.totals]
+        self._table[:, len(source.TABLE)] = base.addresses(gradients)
+        partials = np.zeros((len(self._items), len(kinds)))
+        pointers = (self._items.ctypes.data, self._table.ctypes.data, scalars.data_ptr(), partials.ctypes.data)
+        job = np.array([0, len(self._items), *pointers], np.int64)
+        threads.run(self._kernel.address, job.ctypes.data, torch.get_num_threads() if self._threaded else 1)
+
+        totals = np.zeros((len(self._table), len(kinds)))
+        with np.errstate(all="ignore"):
+            for k, kind in enumerate(kinds):
+                fold = np.add if kind == "sum" else np.maximum
+                totals[self._filled, k] = fold.reduceat(partials[:, k], self._starts)
+        return torch.from_numpy(totals)
+
+
+def _items(rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The `source.ITEM` records, and how many each operand has. An item is part of a long row, or some short rows."""
+    rows_an_item = np.maximum(CHUNK // np.maximum(columns, 1), 1)
+    items_a_row = -(-columns // CHUNK)
+    counts = -(-rows // rows_an_item) * items_a_row
+    operand = np.repeat(np.arange(len(rows)), counts)
+    band, part = np.divmod(np.arange(len(operand)) - (np.cumsum(counts) - counts)[operand], items_a_row[operand])
+    first_row, first_column = band * rows_an_item[operand], part * CHUNK
+    end_row = np.minimum(first_row + rows_an_item[operand], rows[operand])
+    end_column = np.minimum(first_column + CHUNK, columns[operand])
+    return np.stack([operand, first_row, end_row, first_column, end_column], axis=1).astype(np.int64), counts

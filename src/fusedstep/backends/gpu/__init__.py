@@ -1,0 +1,1 @@
+"""The `triton` back end. Only `backend.py` is safe to import where Triton is missing."""

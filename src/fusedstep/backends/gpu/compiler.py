@@ -1,0 +1,40 @@
+"""Hands generated source to Triton, which keeps its own cache on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+from functools import cache
+from typing import Any
+
+import triton
+import triton.language
+
+from fusedstep.backends.gpu import source
+from fusedstep.tracing.program import Program
+
+# Without fused multiply-adds a rule gives the same bits in every format, so masters equal an fp32 run's weights.
+OPTIONS = {"num_warps": source.WARPS, "enable_fp_fusion": False}
+
+
+def interpreting() -> bool:
+    return bool(triton.knobs.runtime.interpret)
+
+
+@cache
+def kernel(program: Program) -> Any:
+    return _jit(source.kernel(program))
+
+
+@cache
+def fold(kinds: tuple[str, ...]) -> Any:
+    return _jit(source.fold(kinds))
+
+
+def _jit(text: str) -> Any:
+    name = f"fusedstep_kernel_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    # Triton reads a kernel's source through `inspect`. An entry without a time stays in the line cache for good.
+    linecache.cache[f"{name}.py"] = (len(text), None, text.splitlines(keepends=True), f"{name}.py")
+    scope: dict[str, Any] = {"__name__": __name__, "tl": triton.language}
+    exec(compile(text, f"{name}.py", "exec", dont_inherit=True), scope)
+    return triton.jit(scope["kernel"])

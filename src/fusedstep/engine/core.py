@@ -1,0 +1,122 @@
+"""What the engine keeps between steps, and what it reads from the optimizer at the start of each."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+import torch
+
+from fusedstep.engine import progress
+from fusedstep.engine.options import GroupOptions, Settings
+from fusedstep.engine.progress import Progress
+from fusedstep.engine.roster import Roster
+from fusedstep.report import DivergedError, StepReport
+
+if TYPE_CHECKING:
+    from fusedstep.engine.plan import Plan
+
+
+class Engine:
+    """All that changes lives in this one object, because some trainers' wrappers keep attribute writes to themselves."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.progress = progress.start(settings.seed)
+        self.report: StepReport | None = None
+        self.plans: dict[int | None, Plan] = {}  # None: all parameters; a place: that one, inside backward
+        self.pending: Callable[[], object] | None = None  # books the last step, once its verdict has reached the host
+        self.failure: DivergedError | None = None
+        self.delegate: Callable[[bool], None] | None = None  # told the verdict, it updates in place of the kernels
+        self.in_hooks = False
+        self.view: str | None = None  # the context that has replaced the weights
+        self._model_names: Mapping[int, str] = {}
+        self._roster: tuple[object, Roster] | None = None
+        self._warned: set[str] = set()
+        self._warnings: list[str] = []
+
+    def __getstate__(self) -> tuple[Settings, Progress]:
+        self.settle()
+        return self.settings, self.progress
+
+    def __setstate__(self, state: tuple[Settings, Progress]) -> None:
+        Engine.__init__(self, state[0])
+        self.progress = state[1]
+
+    def settle(self) -> None:
+        pending, self.pending = self.pending, None
+        if pending is not None:
+            pending()
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self._warnings.append(message)
+
+    def give_warnings(self) -> None:
+        while self._warnings:
+            warnings.warn(self._warnings.pop(0), RuntimeWarning, stacklevel=2)
+
+    def use_names(self, names: Mapping[int, str]) -> None:
+        self._model_names, self._roster = names, None
+
+    def roster(self, groups: list[dict[str, Any]]) -> Roster:
+        # The roster keeps its parameters alive, so their ids cannot pass to others.
+        key = [(list(map(id, group["params"])), list(group.get("param_names") or ())) for group in groups]
+        if self._roster is None or self._roster[0] != key:
+            self._roster = key, Roster.of(groups, self._model_names)
+        return self._roster[1]
+
+    def current_progress(self, groups: list[dict[str, Any]]) -> Progress:
+        """Follows a record that a wrapper has loaded straight into the groups."""
+        found = groups[0].get(progress.KEY, self.progress) if groups else self.progress
+        if found is not self.progress:
+            progress.read(found)
+            self.progress = cast(Progress, found)
+        return self.progress
+
+
+class Owner(Protocol):
+    """The optimizer, as the engine sees it."""
+
+    _engine: Engine
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]: ...
+
+    @property
+    def state(self) -> MutableMapping[torch.Tensor, Any]: ...
+
+    def _options(self, group: dict[str, Any]) -> GroupOptions: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """An optimizer as it stands before a step."""
+
+    engine: Engine
+    state: MutableMapping[torch.Tensor, Any]
+    roster: Roster
+    options: list[GroupOptions]
+    statics: list[tuple[object, ...]]
+    rates: list[float]  # of each group, for the coming update
+    progress: Progress
+    is_empty: bool  # no parameter has any state yet
+
+    @classmethod
+    def of(cls, owner: Owner) -> Survey:
+        engine, groups = owner._engine, owner.param_groups
+        engine.settle()
+        record = engine.current_progress(groups)
+        options = [owner._options(group) for group in groups]
+        factor = engine.settings.factor(record["step"] + 1)
+        statics, rates = [group.static() for group in options], [group.lr * factor for group in options]
+        is_empty = not any(owner.state.values())
+        return cls(engine, owner.state, engine.roster(groups), options, statics, rates, record, is_empty)
+
+    def shown_rates(self) -> list[float]:
+        """The rates with a rule's own schedule in them."""
+        count = self.progress["step"] + 1
+        return [rate * group.rule.own_factor(count) for rate, group in zip(self.rates, self.options, strict=True)]

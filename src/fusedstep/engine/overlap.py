@@ -1,0 +1,82 @@
+"""Finds tensors that share memory. A kernel would update such memory twice, or in a race."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+
+def extent(tensor: torch.Tensor) -> int:
+    """Bytes from the first element to the end of the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def check_storage(name: str, tensor: torch.Tensor) -> None:
+    needed = tensor.storage_offset() * tensor.element_size() + extent(tensor)
+    if tensor.numel() and (tensor.is_meta or tensor.untyped_storage().nbytes() < needed or not tensor.data_ptr()):
+        raise ValueError(f"{name} has no memory behind it: it is on the meta device, or its storage was freed")
+
+
+def check_disjoint(named: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """Raises if two elements, of one tensor or of two, are one. Interleaved views of one buffer are fine."""
+    spans = sorted(((t.get_device(), t.data_ptr(), name, t) for name, t in named if t.numel()), key=lambda s: s[:2])
+    still_open: list[tuple[int, int, str, torch.Tensor]] = []
+    for device, start, name, tensor in spans:
+        if _overlaps_itself(tensor):
+            raise ValueError(f"elements of {name} overlap in memory (is it an expanded tensor?)")
+        still_open = [span for span in still_open if span[0] == device and span[1] > start]
+        for _, _, other_name, other in still_open:
+            if np.shares_memory(_outline(tensor), _outline(other)):
+                raise ValueError(f"{other_name} and {name} overlap in memory, so they cannot both be updated")
+        still_open.append((device, start + extent(tensor), name, tensor))
+
+
+def _outline(tensor: torch.Tensor) -> np.ndarray:
+    """An array with the tensor's addresses, for NumPy's exact test. It is never read, so any device will do."""
+    size = tensor.element_size()
+    strides = tuple(stride * size for stride in tensor.stride())
+    interface = {"data": (tensor.data_ptr(), True), "shape": tuple(tensor.shape), "strides": strides}
+    return np.asarray(SimpleNamespace(__array_interface__={**interface, "typestr": f"|V{size}", "version": 3}))
+
+
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    if tensor.is_contiguous():
+        return False
+    dimensions = sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
+    reach = 0
+    for stride, size in dimensions:
+        if stride <= reach:  # the dimensions interleave, which only `as_strided` and its kin can do
+            return stride == 0 or _has_repeats(dimensions)
+        reach += (size - 1) * stride
+    return False
+
+
+def _has_repeats(dimensions: list[tuple[int, int]]) -> bool:
+    offsets = np.zeros(1, np.int64)
+    for stride, size in dimensions:
+        offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
+    return len(np.unique(offsets)) < len(offsets)
+
+
+class Ranges:
+    """The memory that a step writes, for a quick test of many gradients against it."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        spans = sorted((t.data_ptr(), t.data_ptr() + extent(t)) for t in tensors if t.numel())
+        self._starts, ends = np.array([(0, 0), *spans], np.int64).T
+        self._reach = np.maximum.accumulate(ends)
+
+    def may_overlap(self, starts: np.ndarray, extents: np.ndarray) -> np.ndarray:
+        last_before_the_end = np.searchsorted(self._starts, starts + extents) - 1
+        found: np.ndarray = (extents > 0) & (self._reach[last_before_the_end] > starts)
+        return found
+
+
+def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.device == b.device and a.numel() * b.numel() > 0 and bool(np.shares_memory(_outline(a), _outline(b)))

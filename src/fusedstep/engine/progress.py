@@ -1,0 +1,61 @@
+"""What an optimizer remembers besides each parameter's state.
+
+It is one dict, which every parameter group holds under `KEY`. The groups are the only place that survives both
+distributed checkpoints and ZeroRedundancyOptimizer, whose load goes round the optimizer's own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TypedDict
+
+from fusedstep import checks
+from fusedstep.engine import entries
+
+KEY = "fusedstep"
+VERSION = 1
+
+
+class Progress(TypedDict):
+    version: int
+    step: int  # updates applied
+    skips: int  # in a row
+    seed: int
+    last_norm: float  # the L2 norm at the last update, for LaggedNorm; 0 before the first
+    accepted: list[float]  # SpikeGuard's log norms
+    rejected: list[float]
+
+
+def start(seed: int, step: int = 0) -> Progress:
+    return Progress(version=VERSION, step=step, skips=0, seed=seed, last_norm=0.0, accepted=[], rejected=[])
+
+
+def check_version(saved: object, what: str) -> None:
+    version = checks.integer(f"{what}'s format version", saved, low=1)
+    if version > VERSION:
+        raise ValueError(f"{what} has format version {version}, but this fusedstep reads up to {VERSION}: upgrade it")
+
+
+def read(saved: object) -> Progress:
+    """A checked copy."""
+    if not isinstance(saved, Mapping):
+        raise ValueError(f"a group's {KEY!r} entry is a {type(saved).__name__}, not a dict")
+    check_version(saved.get("version"), "the checkpoint")
+    if missing := Progress.__annotations__.keys() - saved.keys():
+        raise ValueError(f"a group's {KEY!r} entry lacks {', '.join(sorted(missing))}")
+    return Progress(
+        version=VERSION,
+        step=entries.count(saved["step"]),
+        skips=checks.integer("count of skips", saved["skips"]),
+        seed=checks.integer("seed", saved["seed"]),
+        last_norm=checks.number("last_norm", saved["last_norm"]),
+        accepted=_history(saved["accepted"]),
+        rejected=_history(saved["rejected"]),
+    )
+
+
+def _history(saved: object) -> list[float]:
+    if not isinstance(saved, list | tuple):
+        raise ValueError(f"invalid spike guard history: {saved!r} is not a list")
+    return [checks.number("spike guard history", x, low=-math.inf) for x in saved]

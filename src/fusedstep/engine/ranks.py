@@ -1,0 +1,75 @@
+"""Joins figures across ranks.
+
+Every exchange is an all-gather that each rank then reduces by itself. One collective thus serves sums and maxima
+alike, and all ranks get the same bits, so they cannot reach different verdicts.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from fusedstep import devices
+from fusedstep.engine import shards
+
+
+def norm(x: torch.Tensor, p: float) -> torch.Tensor:
+    """The p-norm of non-negative float64 numbers along dimension 0, with no overflow or underflow on the way."""
+    largest = x.amax(0)
+    if p == math.inf:
+        return largest
+    largest = largest.clamp(1e-300, 1e300)
+    result: torch.Tensor = torch.linalg.vector_norm(x / largest, p, dim=0) * largest
+    return result
+
+
+def device_for(group: dist.ProcessGroup, preferred: torch.device) -> torch.device:
+    """A device whose tensors `group` can carry."""
+    types = [device.type for device in group._device_types]
+    if preferred.type in types or not types:
+        return preferred
+    return devices.CPU if "cpu" in types else torch.device(types[0], torch.accelerator.current_device_index())
+
+
+def gather(x: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """Every rank's `x`, along a new dimension 0."""
+    sent = devices.move(x.contiguous(), device_for(group, x.device))
+    received = sent.new_empty(group.size(), *sent.shape)
+    dist.all_gather(list(received.unbind()), sent, group=group)
+    return received.to(x.device)
+
+
+def join(gathered: torch.Tensor, orders: Sequence[float]) -> torch.Tensor:
+    """Reduces gathered rows of norms, each row by its own order."""
+    return torch.stack([norm(gathered[:, row], p) for row, p in enumerate(orders)])
+
+
+class Mesh:
+    """The mesh dimensions that some parameters lie on, and which parameters each of them splits."""
+
+    def __init__(self, params: Sequence[Any], device: torch.device) -> None:
+        found: dict[tuple[int, ...], tuple[dist.ProcessGroup, np.ndarray]] = {}
+        members: dict[tuple[object, int], tuple[int, ...]] = {}
+        for i, param in enumerate(params):
+            for dim, placement in enumerate(param.placements if shards.is_distributed(param) else ()):
+                mesh = param.device_mesh
+                if mesh.get_coordinate() is None or mesh.size(dim) == 1:
+                    continue
+                if (mesh, dim) not in members:
+                    group = mesh.get_group(dim)
+                    members[mesh, dim] = tuple(dist.get_process_group_ranks(group))
+                    found.setdefault(members[mesh, dim], (group, np.zeros(len(params), bool)))
+                found[members[mesh, dim]][1][i] = not placement.is_replicate()
+        self._dimensions = [(group, devices.upload(split, device)) for group, split in found.values()]
+
+    def join(self, figures: torch.Tensor, orders: Sequence[float]) -> torch.Tensor:
+        """`figures` has a column of norms for each parameter. Shards join; of replicas the largest, or a NaN, counts."""
+        for group, split in self._dimensions:
+            gathered = gather(figures, group)
+            figures = torch.where(split, join(gathered, orders), gathered.amax(0))
+        return figures

@@ -1,0 +1,122 @@
+"""Stage 4, the second pass: load, apply the rule, store."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from fusedstep import clip, devices, programs
+from fusedstep.backends.base import Launch
+from fusedstep.engine import shards
+from fusedstep.engine.decide import Verdict
+from fusedstep.engine.gather import Work
+from fusedstep.engine.layout import ROW_COUNTS
+from fusedstep.engine.plan import Batch
+from fusedstep.formats import noise
+from fusedstep.tracing import prelude
+
+
+@dataclass(frozen=True, eq=False)
+class _Ready:
+    batch: Batch
+    launch: Launch
+    scalars: torch.Tensor
+    carried: dict[str, torch.Tensor]
+    row_counts: torch.Tensor | None  # of the rows in the gradient, after this step
+
+
+class Update:
+    """Making one does all that can fail: compiling, and working out the scalars. `run` then only writes."""
+
+    def __init__(self, work: Work, verdict: Verdict) -> None:
+        self._work = work
+        self._verdict = verdict
+        self._applied = verdict.applied
+        self._stats = work.survey.engine.settings.stats
+        self._skipped = devices.is_host(work.plan.device) and not self._applied
+        # A skipped step still has statistics to take.
+        self._ready = [self._prepare(batch) for batch in work.batches if self._stats or not self._skipped]
+
+    def _prepare(self, batch: Batch) -> _Ready:
+        work = self._work
+        program = programs.update(dataclasses.replace(batch.recipe, gated=True) if self._skipped else batch.recipe)
+        inputs, rows, row_counts = self._inputs(batch, program.inputs), len(batch.members), None
+        if batch.by_row:
+            rows = len(work.gradients.tensors[batch.members[0]])
+            row_counts = self._row_inputs(batch, inputs)
+        scalars, carried = prelude.evaluate(program, inputs, rows, work.plan.device)
+        return _Ready(batch, work.launch(batch, program), scalars, carried, row_counts)
+
+    def _inputs(self, batch: Batch, wanted: list[str]) -> dict[str, prelude.Column]:
+        survey, plan, verdict = self._work.survey, self._work.plan, self._verdict
+        settings = survey.engine.settings
+        groups = [survey.options[g].rule.inputs() | {"lr": survey.rates[g]} for g in batch.groups]
+        inputs: dict[str, prelude.Column] = dict(groups[0])
+        if len(groups) > 1:
+            inputs = {name: np.array([group[name] for group in groups])[batch.group_of] for name in inputs}
+        inputs["t"] = inputs["count"] = plan.counts[batch.index] + 1
+        clip_factors = verdict.clip_factors.index_select(0, batch.device_index)
+        inputs["factor"] = clip_factors * verdict.unscale
+        inputs["applied"] = self._applied
+        inputs["decay"] = settings.ema or 0.0
+        if isinstance(settings.clip, clip.Value):
+            inputs["limit"] = settings.clip.limit
+        if "grad_norm" in wanted:
+            inputs["grad_norm"] = verdict.norms.index_select(0, batch.device_index) * clip_factors
+        if "noise" in wanted:
+            seed, step = survey.progress["seed"], survey.progress["step"]
+            inputs["noise"] = noise.keys(seed, step, batch.places, batch.first_elements)
+        return inputs | {key: vector.index_select(0, batch.device_index) for key, vector in plan.carried.items()}
+
+    def _row_inputs(self, batch: Batch, inputs: dict[str, prelude.Column]) -> torch.Tensor | None:
+        work, [i] = self._work, batch.members
+        gradient, rows = work.gradients.tensors[i], work.gradients.rows.get(i)
+        touched = torch.ones(len(gradient), dtype=torch.bool, device=batch.device)
+        if batch.recipe.some_rows and gradient.numel():
+            within = tuple(range(1, gradient.dim()))
+            touched = (gradient.amax(within) != 0) | (gradient.amin(within) != 0) if within else gradient != 0
+        inputs["touched"] = devices.move(touched, work.plan.device)
+        if not batch.recipe.rule.counts_rows:
+            return None
+        counts = self._row_counts(i)
+        counts = counts if rows is None else counts.index_select(0, rows)
+        inputs["t"] = devices.move((counts + touched).clamp(min=1), work.plan.device).double()
+        return counts + (touched & devices.move(self._applied, batch.device))
+
+    def _row_counts(self, i: int) -> torch.Tensor:
+        return shards.local(self._work.survey.state[self._work.plan.roster.params[i]][ROW_COUNTS])
+
+    def run(self) -> torch.Tensor | None:
+        """With statistics, returns this rank's norms of the weights and of their changes, a column a parameter."""
+        work, plan = self._work, self._work.plan
+        squares = plan.ceilings.new_zeros(2, len(plan.ceilings)) if self._stats else None
+        for ready in self._ready:
+            batch = ready.batch
+            totals = ready.launch(batch.pick(work.gradients.tensors), ready.scalars)
+            if squares is not None:
+                squares.index_copy_(1, batch.device_index, devices.move(totals, plan.device).T)
+            for key, new in ready.carried.items():
+                present = devices.upload(work.gradients.present[batch.index], plan.device)
+                vector = plan.carried[key]
+                vector.index_copy_(
+                    0, batch.device_index, new.where(present, vector.index_select(0, batch.device_index))
+                )
+            if ready.row_counts is not None:
+                counts, rows = self._row_counts(batch.members[0]), work.gradients.rows.get(batch.members[0])
+                counts.copy_(ready.row_counts) if rows is None else counts.index_copy_(0, rows, ready.row_counts)
+        if not self._skipped:
+            params, present = plan.roster.params, work.gradients.present
+            mark_written(params if present.all() else [params[i] for i in np.flatnonzero(present)])
+            torch.autograd.graph.increment_version(work.state_arrays)
+        return None if squares is None else squares.sqrt()
+
+
+def mark_written(params: list[torch.Tensor]) -> None:
+    """Tells autograd and autocast, which cannot see a kernel's writes."""
+    torch.autograd.graph.increment_version(params)
+    if (local := shards.all_local(params)) is not params:
+        torch.autograd.graph.increment_version(local)
+    torch.clear_autocast_cache()

@@ -1,0 +1,240 @@
+"""What all fusedstep optimizers share: the torch.optim.Optimizer interface, on top of the engine."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from fusedstep import backends, checks, clip
+from fusedstep.engine import checkpoint, interrupts, progress, step, views
+from fusedstep.engine.core import Engine
+from fusedstep.engine.decide import Scaling
+from fusedstep.engine.entries import Entry
+from fusedstep.engine.options import SETTINGS, Group, GroupOptions, Settings
+from fusedstep.engine.roster import Roster, read_pairs
+from fusedstep.formats import moments, weights
+from fusedstep.report import StepReport
+from fusedstep.rule import Rule
+from fusedstep.spike_guard import SpikeGuard
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+class CommonKeywords(TypedDict, total=False):
+    clip: float | clip.GlobalNorm | clip.PerTensorNorm | clip.LaggedNorm | clip.Value | None
+    master_weights: str
+    state_format: str
+    seed: int
+    backend: str
+    stats: bool
+    spike_guard: SpikeGuard | None
+    max_skips: int | None
+    ema: float | None
+    norm_group: ProcessGroup | None
+
+
+class Keywords(CommonKeywords, total=False):
+    """What every optimizer takes besides its own arguments. docs/reference.md explains each."""
+
+    schedule: Callable[[int], float] | None
+
+
+_FORMATS = {"master_weights": "exact", "state_format": "fp32"}
+# Keys that torch's schedulers leave in a group, and that would otherwise look like slips.
+_SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
+
+
+def own_arguments(scope: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's own options, from its `locals()` on entry, so that each is spelled once: in the signature."""
+    return {name: value for name, value in scope.items() if name not in ("self", "params", "keywords", "__class__")}
+
+
+class Optimizer(torch.optim.Optimizer):
+    """A subclass passes its own options as `defaults`, and implements `_rule`."""
+
+    _engine: Engine
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], keywords: Keywords) -> None:
+        given: dict[str, Any] = dict(keywords)
+        for key in given.keys() - {*SETTINGS, *_FORMATS}:
+            hint = checks.nearest(key, [*defaults, *SETTINGS, *_FORMATS])
+            raise TypeError(f"{type(self).__name__}() got an unexpected keyword {key!r}; did you mean {hint!r}?")
+        defaults = defaults | {key: given.pop(key, default) for key, default in _FORMATS.items()}
+        self._engine = Engine(Settings(**given))
+        self._options(defaults)
+        super().__init__(params, defaults)
+        backends.require(self._engine.settings.backend, set())
+
+    def _rule(self, group: Group) -> Rule:
+        raise NotImplementedError
+
+    def _options(self, group: dict[str, Any]) -> GroupOptions:
+        reader = Group(group)
+        if group.get("differentiable"):
+            raise ValueError("differentiable=True is not supported: autograd cannot see into the kernels")
+        options = GroupOptions(
+            rule=self._rule(reader),
+            lr=reader.number("lr"),
+            maximize=checks.flag("maximize", group.get("maximize", False)),
+            master_weights=checks.choice("master_weights", reader["master_weights"], weights.MODES),
+            state_format=checks.choice("state_format", reader["state_format"], moments.MODES),
+            is_embedding=checks.flag("is_embedding", group.get("is_embedding", False)),
+        )
+        if options.is_embedding and not options.rule.counts_rows:
+            raise ValueError(f"is_embedding=True works in Adam, AdamW and BertAdam, not in {type(self).__name__}")
+        return options
+
+    def _migrate(self, entry: Entry, group: dict[str, Any], rows: int) -> Entry:
+        """Rewrites a parameter's state as another program saved it."""
+        return entry
+
+    # Groups
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict) and progress.KEY in param_group:
+            param_group = dict(param_group)  # it is another optimizer's
+        groups = self.param_groups
+        self.param_groups = groups[:0]  # torch would refuse a shared parameter without naming it
+        try:
+            super().add_param_group(param_group)
+        finally:
+            self.param_groups = groups
+        if groups and ("param_names" in param_group) != ("param_names" in groups[0]):
+            if param_group["params"] and any(group["params"] for group in groups):
+                raise ValueError("all optimizer param groups should be with/without names")
+        self._options(param_group)
+        self._check_keys(param_group)
+        if not {id(p) for group in groups for p in group["params"]}.isdisjoint(map(id, param_group["params"])):
+            Roster.of([*groups, param_group], {})
+        param_group[progress.KEY] = self._engine.current_progress(groups)
+        groups.append(param_group)
+
+    def _check_keys(self, group: dict[str, Any]) -> None:
+        settings = self._engine.settings
+        known = {*self.defaults, *SETTINGS, "params", "param_names", "is_embedding", "maximize", progress.KEY}
+        for key, value in group.items():
+            if key in SETTINGS and key not in self.defaults:
+                # ZeroRedundancyOptimizer copies the constructor's keywords into the groups, which is harmless.
+                if getattr(Settings(**{key: value}), key) != getattr(settings, key):
+                    raise ValueError(f"{key}={value!r} cannot be set for one group: pass it to the optimizer")
+            elif isinstance(key, str) and key not in known and key not in _SCHEDULERS_KEYS:
+                if hint := checks.nearest(key, known, cutoff=0.8):
+                    warnings.warn(f"the group key {key!r} is not an option; did you mean {hint!r}?", stacklevel=4)
+
+    # Stepping
+
+    @property
+    def report(self) -> StepReport | None:
+        """The last step's report; None before the first."""
+        return self._engine.report
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Asks GradScaler to leave unscaling to the step. Lightning then refuses its own clipping, so only if needed."""
+        has_half = any(p.dtype is torch.float16 for group in self.param_groups for p in group["params"])
+        return has_half or self._engine.settings.clip is not None
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """As torch's, but hooks fire once when a subclass calls `super().step()`, and torch.compile stays outside."""
+        hooked = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def once(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if self._engine.in_hooks:
+                return func(self, *args, **kwargs)
+            self._engine.in_hooks = True
+            try:
+                return hooked(self, *args, **kwargs)
+            finally:
+                self._engine.in_hooks = False
+
+        wrapped: Callable[..., Any] = torch._disable_dynamo(once)
+        return wrapped
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """One update from the parameters' `.grad`, which it does not change. Returns what `closure` returned."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        # GradScaler sets these two for the length of the call.
+        self._step(None, Scaling(getattr(self, "grad_scale", None), overflowed=getattr(self, "found_inf", None)))
+        return loss
+
+    def apply_gradients(self, pairs: Iterable[Any]) -> StepReport:
+        """One update from `(gradient, parameter)` or `(gradient, (name, parameter))` pairs. `.grad` is not touched."""
+        given = read_pairs(pairs, self._engine.roster(self.param_groups).by_id)
+        return as_step(self, lambda: self._step(given, Scaling()))
+
+    def _step(self, given: dict[int, torch.Tensor] | None, scaling: Scaling) -> StepReport:
+        with interrupts.uninterrupted():
+            [conclusion] = step.step([self], given, scaling)
+        step.announce([self])
+        return conclusion.report
+
+    # Other views of the weights
+
+    def master(self, param: torch.Tensor) -> torch.Tensor:
+        """A copy of the parameter's full-precision value: fp32, or the parameter's own dtype if that is wider."""
+        return views.master(self, param)
+
+    def predicted(self, steps: float) -> contextlib.AbstractContextManager[None]:
+        """Shows the weights as they are expected to be `steps` updates from now, and restores them on leaving."""
+        return views.predicted(self, steps)
+
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
+        """Shows the moving average that `ema=` keeps in place of the weights, and restores them on leaving."""
+        return views.averaged(self)
+
+    # Saving
+
+    def state_dict(self) -> dict[str, Any]:
+        self._engine.settle()
+        # Our format is made by a hook of its own, so that the user's hooks see the finished result.
+        with self.register_state_dict_post_hook(checkpoint.finish_saving, prepend=True):  # type: ignore[arg-type]
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copies a checkpoint of fusedstep's or of torch's. One that does not fit is refused, with nothing changed."""
+        self._prepare_loading(state_dict)()
+
+    def _prepare_loading(self, saved: dict[str, Any]) -> Callable[[], None]:
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            saved = dict(saved)
+            saved = hook(self, saved) or saved
+        install = checkpoint.prepare_loading(self, saved)
+
+        def finish() -> None:
+            with interrupts.uninterrupted():
+                install()
+            for hook in self._optimizer_load_state_dict_post_hooks.values():
+                hook(self)
+
+        return finish
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._engine.settle()
+        state = super().__getstate__() | {"_engine": self._engine}
+        state["state"] = self.state.copy()
+        state["state"].update({key: _unshared(entry) for key, entry in self.state.items()})
+        return state
+
+
+def _unshared(entry: Entry) -> Entry:
+    """Counts are views of one vector, and pickle would write the whole vector for each."""
+    is_view = {key for key, value in entry.items() if isinstance(value, torch.Tensor) and value.dim() == 0}
+    return {key: value.clone() if key in is_view else value for key, value in entry.items()}
+
+
+def as_step(optimizer: torch.optim.Optimizer, work: Callable[[], Any]) -> Any:
+    """Does `work` as if it were the optimizer's `step()`: between its hooks, and in its scheduler's sight."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+    return optimizer.profile_hook_step(lambda *_, **__: work())(optimizer)

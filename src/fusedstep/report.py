@@ -1,0 +1,75 @@
+"""What a step tells its caller."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+import torch
+
+Reason: TypeAlias = Literal["nonfinite", "spike", "no gradients"]
+
+
+class DivergedError(RuntimeError):
+    """`max_skips` steps in a row were skipped. `tensors` names those at fault in the last."""
+
+    def __init__(self, message: str, tensors: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.tensors = tensors
+
+
+@dataclass(frozen=True)
+class TensorStats:
+    """L2 norms of one tensor: of its true gradient before clipping, of its master after the step, of the change."""
+
+    grad_norm: float
+    weight_norm: float
+    update_norm: float
+
+    def __getitem__(self, name: str) -> float:
+        value: float = vars(self)[name]
+        return value
+
+
+@dataclass(frozen=True, eq=False)
+class StepReport:
+    """One step, applied or not. On a GPU, the first read of a field waits for the step's verdict."""
+
+    applied: bool
+    reason: Reason | None
+    step: int  # updates applied so far
+    grad_norm: float  # of the true gradient, before clipping; the p-norm under GlobalNorm, else the L2 norm
+    clip_factor: float | None  # the smallest applied; None for clipping by value
+    lr: tuple[float, ...]  # of each group, after the schedule
+    loss_scale: float  # that this step's gradients carried; 1.0 without one
+    nonfinite: tuple[str, ...]  # the tensors at fault
+    backends: tuple[str, ...]
+    parameters: dict[str, torch.Tensor] = field(repr=False)
+    tensors: dict[str, TensorStats] = field(repr=False)  # empty without stats=True
+    # A Stepper fills in the rest.
+    optimizers: dict[Hashable, StepReport] = field(repr=False)
+    loss: float | None
+    seconds: float | None
+    extras: dict[str, Any]
+
+
+class LazyReport(StepReport):
+    """A report whose step may still be running on a device. It takes its fields from `finish()` when one is read."""
+
+    def __init__(self, finish: Callable[[], StepReport]) -> None:
+        vars(self)["_finish"] = finish
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _FIELDS:
+            raise AttributeError(name)
+        vars(self).update(vars(vars(self)["_finish"]()))
+        del vars(self)["_finish"]
+        return vars(self)[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StepReport, tuple(getattr(self, name) for name in _FIELDS)
+
+
+_FIELDS = tuple(field.name for field in dataclasses.fields(StepReport))

@@ -1,0 +1,1 @@
+"""`Stepper`: all that lies between a loss and the optimizers. Start reading at `stepper.py`."""

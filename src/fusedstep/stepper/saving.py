@@ -1,0 +1,118 @@
+"""A Stepper's state dict. docs/checkpoints.md describes the format."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+
+from fusedstep import checks
+from fusedstep.engine import progress, shards
+from fusedstep.engine.roster import Roster
+from fusedstep.formats import floats
+from fusedstep.loss_scale import ScaleState
+from fusedstep.optimizers.base import Optimizer
+from fusedstep.stepper.plain import Plain
+from fusedstep.stepper.window import Window
+
+Members = Mapping[Hashable, "Optimizer | Plain"]
+
+
+def _named(members: Members) -> dict[str, torch.Tensor]:
+    rosters = {key: Roster.of(member.param_groups, {}) for key, member in members.items()}
+    return {f"{key}/{name}": param for key, roster in rosters.items() for name, param in roster.by_name.items()}
+
+
+def save(members: Members, scale: ScaleState | None, window: Window) -> dict[str, Any]:
+    def one(member: Optimizer | Plain) -> dict[str, Any]:
+        if isinstance(member, Optimizer):
+            return member.state_dict()
+        member._engine.settle()
+        return {"torch": member.optimizer.state_dict(), "progress": copy.deepcopy(member._engine.progress)}
+
+    return {
+        "version": progress.VERSION,
+        "optimizers": {str(key): one(member) for key, member in members.items()},
+        "loss_scale": None if scale is None else dataclasses.asdict(scale),
+        "window": {
+            "count": window.count,
+            "weight": window.weight,
+            "loss_sum": 0.0 if window.loss_sum is None else window.loss_sum.item(),
+            "loss_weight": window.loss_weight,
+            "names": [name for name, param in _named(members).items() if id(param) in window.sums],
+            "sums": {name: window.sums[id(p)].clone() for name, p in _named(members).items() if id(p) in window.sums},
+        },
+    }
+
+
+def _fields(saved: Any, what: str, keys: set[str]) -> Mapping[str, Any]:
+    if not isinstance(saved, Mapping):
+        raise ValueError(f"{what} is a {type(saved).__name__}, not a dict")
+    if saved.keys() != keys:
+        raise ValueError(f"{what} has the keys {sorted(map(str, saved))}, not {sorted(keys)}")
+    return saved
+
+
+def load(members: Members, saved: Any) -> tuple[ScaleState | None, Window]:
+    """Loads the optimizers, all or none, and returns the rest."""
+    if isinstance(saved, Mapping) and "version" in saved:
+        progress.check_version(saved["version"], "the Stepper's checkpoint")
+    saved = _fields(saved, "the Stepper's checkpoint", {"version", "optimizers", "loss_scale", "window"})
+    scale = saved["loss_scale"]
+    if scale is not None:
+        scale = ScaleState(**_fields(scale, "the loss scale", {f.name for f in dataclasses.fields(ScaleState)}))
+    window = _window(members, saved["window"])
+    optimizers = _fields(saved["optimizers"], "the checkpoint's 'optimizers'", set(map(str, members)))
+
+    installs: list[Callable[[], None]] = []
+    plain: list[tuple[Plain, Any, progress.Progress]] = []
+    for key, member in members.items():
+        if isinstance(member, Optimizer):
+            installs.append(member._prepare_loading(optimizers[str(key)]))
+        else:
+            own = _fields(optimizers[str(key)], f"the state of optimizer {key}", {"torch", "progress"})
+            plain.append((member, copy.deepcopy(own["torch"]), progress.read(own["progress"])))
+    _load_plain(plain)
+    for install in installs:
+        install()
+    return scale, window
+
+
+def _load_plain(plain: list[tuple[Plain, Any, progress.Progress]]) -> None:
+    # torch's load puts new objects in place of these two, so keeping the old ones is enough to undo it.
+    before = [(member.optimizer, member.optimizer.state, member.optimizer.param_groups) for member, _, _ in plain]
+    try:
+        for member, saved, _ in plain:
+            member.optimizer.load_state_dict(saved)
+    except BaseException:
+        for optimizer, state, groups in before:
+            optimizer.state, optimizer.param_groups = state, groups
+        raise
+    for member, _, record in plain:
+        member._engine.settle()
+        member._engine.progress = record
+
+
+def _window(members: Members, saved: Any) -> Window:
+    saved = _fields(saved, "the window", {"count", "weight", "loss_sum", "loss_weight", "names", "sums"})
+    window = Window(checks.integer("count of micro-batches", saved["count"]), checks.number("weight", saved["weight"]))
+    window.loss_weight = checks.number("loss_weight", saved["loss_weight"], high=window.weight)
+    if not isinstance(saved["loss_sum"], float) or not isinstance(saved["names"], list | tuple):
+        raise ValueError("the window's 'loss_sum' must be a float, and its 'names' a list")
+    if window.loss_weight:
+        window.loss_sum = torch.tensor(saved["loss_sum"], dtype=torch.float64, device="cpu")
+    sums, params = _fields(saved["sums"], "the window's 'sums'", set(map(str, saved["names"]))), _named(members)
+    if (sums and not window.weight) or (window.weight and not window.count):
+        raise ValueError("the window has gradients but no weight, or weight but no micro-batch")
+    for name, total in sums.items():
+        if (param := params.get(name)) is None:
+            raise ValueError(f"the window has a gradient for {name}, which is not among the parameters")
+        is_number = isinstance(total, torch.Tensor) and total.dtype.to_real() in floats.DTYPES
+        if not is_number or total.shape != param.shape or total.is_complex() != param.is_complex():
+            raise ValueError(f"the window's gradient for {name} is no floating-point tensor of {list(param.shape)}")
+        device = shards.local(param).device
+        window.sums[id(param)] = total.detach().to(device, floats.arithmetic(total.dtype), copy=True)
+    return window

@@ -1,0 +1,76 @@
+"""A Stepper's loss scale, from one step to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+
+import torch
+
+from fusedstep import checks, devices
+from fusedstep.engine.outcome import Conclusion
+from fusedstep.loss_scale import LossScale, ScaleState
+
+
+class Scaler:
+    def __init__(self, choice: object) -> None:
+        self._automatic = isinstance(choice, str) and checks.choice("loss_scale", choice, ["auto"]) == "auto"
+        self._policy = LossScale() if self._automatic else choice if isinstance(choice, LossScale) else None
+        self._fixed = None if choice is None or self._policy else checks.number("loss_scale", choice, above=True)
+        self.state = ScaleState(self._policy.init) if isinstance(choice, LossScale) and self._policy else None
+        self._unseen: Sequence[Conclusion] = ()  # a step whose verdict the host does not have yet
+        self._on_device: torch.Tensor | None = None
+
+    def notice(self, params: Iterable[torch.Tensor]) -> None:
+        """Call this between windows. A model may be cast after the Stepper was made."""
+        if self._automatic:
+            if not any(param.dtype is torch.float16 for param in params):
+                self.restore(None)
+            elif self.state is None:
+                self.state = ScaleState(LossScale.init)
+
+    def restore(self, state: ScaleState | None) -> None:
+        self._unseen, self._on_device = (), None
+        if self._automatic or (self._policy is not None and state is not None):
+            self.state = state
+
+    def value(self) -> float | None:
+        """Waits for the last step's verdict."""
+        conclusions, self._unseen, self._on_device = self._unseen, (), None
+        for conclusion in conclusions:
+            conclusion.book()
+        if self.state is None or self._policy is None:
+            return self._fixed
+        reasons = {conclusion.reason for conclusion in conclusions}
+        if any(conclusion.overflowed for conclusion in conclusions):
+            self.state = self.state.after_overflow(self._policy)
+        elif None in reasons:
+            self.state = self.state.after_update(self._policy)
+        elif "spike" in reasons:
+            self.state = self.state.after_spike()
+        return self.state.scale
+
+    def apply(self, loss: torch.Tensor) -> torch.Tensor:
+        """Never waits: while a verdict is on its way, the device picks the scale that the host will arrive at."""
+        if self._on_device is not None:
+            return _widen(loss) * devices.move(self._on_device.float(), loss.device)
+        scale = self.value() if self.state is not None else self._fixed
+        return loss if scale is None else _widen(loss) * scale
+
+    def follow(self, conclusions: Sequence[Conclusion]) -> None:
+        if self.state is None or self._policy is None:
+            return
+        self._unseen = conclusions
+        if all(conclusion.is_known for conclusion in conclusions):
+            return
+        outcomes = [outcome for conclusion in conclusions for outcome in conclusion.outcomes]
+        device = outcomes[0].plan.device
+        overflowed = reduce(torch.logical_or, [devices.move(outcome.nonfinite, device) for outcome in outcomes])
+        applied = reduce(torch.logical_or, [devices.move(outcome.applied, device) for outcome in outcomes])
+        scale = devices.constant(self.state.scale, device)
+        scale = scale.masked_fill(applied, self.state.after_update(self._policy).scale)
+        self._on_device = scale.masked_fill(overflowed, self.state.after_overflow(self._policy).scale)
+
+
+def _widen(loss: torch.Tensor) -> torch.Tensor:
+    return loss.to(torch.promote_types(loss.dtype, torch.float32))

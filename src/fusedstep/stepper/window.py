@@ -1,0 +1,60 @@
+"""The micro-batches of one update.
+
+Weights enter here, in fp32, and not through the loss, where a count of tokens times the loss scale would overflow
+fp16. Gradients are taken away from autograd after each backward, as it would sum them in their own 16 bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fusedstep import devices
+from fusedstep.engine import shards
+from fusedstep.formats import floats
+
+
+@dataclass(eq=False)
+class Window:
+    count: int = 0
+    weight: float = 0.0
+    sums: dict[int, torch.Tensor] = field(default_factory=dict)  # Σ weight x gradient, by the parameter's id
+    loss_sum: torch.Tensor | None = None  # Σ weight x loss
+    loss_weight: float = 0.0  # of the micro-batches that came with a loss
+    held: float | None = None  # the weight of the one micro-batch whose gradients are still in `.grad`
+    extras: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, loss: torch.Tensor | None, weight: float) -> None:
+        self.count += 1
+        self.weight += weight
+        if loss is not None and weight:
+            term = shards.local(loss).detach().reshape(())
+            term = (term.double() if devices.sum_type(term.device) == "f64" else term.float()) * weight
+            self.loss_sum = term if self.loss_sum is None else self.loss_sum.to(term) + term
+            self.loss_weight += weight
+
+    def fold(self, gradients: Mapping[int, torch.Tensor], weight: float) -> None:
+        if not weight:
+            return
+        dense_sums, dense_gradients = [], []
+        with torch.no_grad():
+            for key, gradient in gradients.items():
+                total = self.sums.get(key)
+                wide = floats.arithmetic(gradient.dtype)
+                if total is None:
+                    self.sums[key] = gradient.to(wide, copy=True).mul_(weight)
+                elif total.device != gradient.device or total.is_sparse or gradient.layout is not torch.strided:
+                    terms = total.to(gradient.device), gradient.to(wide) * weight
+                    first, second = sorted(terms, key=lambda term: term.layout is not torch.strided)
+                    self.sums[key] = first + second  # torch adds sparse to dense, not dense to sparse
+                else:
+                    dense_sums.append(total)
+                    dense_gradients.append(gradient)
+            if dense_sums:
+                torch._foreach_add_(dense_sums, dense_gradients, alpha=weight)
+
+    def mean_loss(self) -> torch.Tensor | None:
+        return None if self.loss_sum is None else self.loss_sum / self.loss_weight
