@@ -1,0 +1,283 @@
+"""Plain float64 loops for every optimizer, written from the papers. Nothing here imports fusedstep.
+
+    oracle = Oracle("AdamW", params, lr=0.1, clip=("global", 1.0))
+    outcome = oracle.step([p.grad for p in params])
+    oracle.weights[0], oracle.state[0]["exp_avg"], oracle.average[0], outcome.grad_norm
+
+`params` is a list of tensors or of groups, as in torch. They are copied to the CPU in float64; a complex tensor
+becomes pairs of reals (see `wide`). `clip` is None, a number, ("global", limit[, p]), ("tensor", limit),
+("lagged", limit) or ("value", limit).
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+
+ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "eps_hat": False}
+DEFAULTS = {
+    "Adam": ADAM | {"decoupled_weight_decay": False},
+    "AdamW": ADAM | {"decoupled_weight_decay": True, "weight_decay": 0.01},
+    "SGD": {"lr": 1e-3, "momentum": 0, "dampening": 0, "nesterov": False, "wd_after_momentum": False},
+    "Adadelta": {"lr": 1.0, "rho": 0.9, "eps": 1e-6},
+    "Adagrad": {"lr": 1e-2, "lr_decay": 0, "initial_accumulator_value": 0, "eps": 1e-10},
+    "Adamax": {"lr": 2e-3, "betas": (0.9, 0.999), "eps": 1e-8},
+    "RMSprop": {"lr": 1e-2, "alpha": 0.99, "eps": 1e-8, "momentum": 0, "centered": False},
+    "Lion": {"lr": 1e-4, "betas": (0.9, 0.99)},
+    "NovoGrad": {"lr": 1e-3, "betas": (0.95, 0.98), "eps": 1e-8, "grad_averaging": False},
+    "BertAdam": {"lr": None, "warmup": -1, "t_total": -1, "b1": 0.9, "b2": 0.999, "e": 1e-6}
+    | {"weight_decay": 0.01, "max_grad_norm": 1.0, "schedule": "warmup_linear"},
+}
+SHARED = {"weight_decay": 0, "maximize": False, "is_embedding": False}
+
+
+def wide(tensor):
+    """A dense float64 copy on the CPU, with a last dimension of 2 in place of a complex dtype."""
+    tensor = tensor.detach().cpu()
+    if tensor.is_sparse:
+        dense = torch.zeros(tensor.shape, dtype=torch.float64)
+        return dense.index_put_(tuple(tensor._indices()), tensor._values().double(), accumulate=True)
+    tensor = tensor.resolve_conj().resolve_neg()
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).to(torch.float64, copy=True).contiguous()
+
+
+def norm(tensors, p=2):
+    values = torch.cat([torch.zeros(1, dtype=torch.float64), *(t.reshape(-1).abs() for t in tensors)])
+    largest = values.max().item()
+    if p == math.inf or largest == 0 or not math.isfinite(largest):
+        return largest
+    return largest * ((values / largest) ** p).sum().item() ** (1 / p)
+
+
+def shrink(size, limit):
+    """The factor of torch's `clip_grad_norm_`."""
+    return min(1.0, limit / (size + 1e-6))
+
+
+# A rule takes the weight, the true gradient, the state, the count t, the rate and the group's options. It returns the
+# new weight and rebinds entries of the state. In the Adam family t may be a column of row counts.
+
+
+def adam(w, g, s, t, lr, o):
+    b1, b2 = o["betas"]
+    if o["decoupled_weight_decay"]:
+        w = w * (1 - lr * o["weight_decay"])
+    else:
+        g = g + o["weight_decay"] * w
+    s["exp_avg"] = b1 * s.get("exp_avg", 0) + (1 - b1) * g
+    s["exp_avg_sq"] = v = b2 * s.get("exp_avg_sq", 0) + (1 - b2) * g * g
+    if o["amsgrad"]:
+        s["max_exp_avg_sq"] = torch.maximum(s.get("max_exp_avg_sq", v), v)
+    return w - lr * adam_direction(s, t, o)
+
+
+def adam_direction(s, t, o):
+    b1, b2 = o["betas"]
+    m, v = s["exp_avg"], s["max_exp_avg_sq" if o["amsgrad"] else "exp_avg_sq"]
+    if o["eps_hat"]:
+        return (1 - b2**t) ** 0.5 / (1 - b1**t) * m / (v.sqrt() + o["eps"])
+    return m / (1 - b1**t) / ((v / (1 - b2**t)).sqrt() + o["eps"])
+
+
+def sgd(w, g, s, t, lr, o):
+    decay = o["weight_decay"] * w
+    d = g if o["wd_after_momentum"] else g + decay
+    if o["momentum"]:
+        first = "momentum_buffer" not in s
+        s["momentum_buffer"] = b = d if first else o["momentum"] * s["momentum_buffer"] + (1 - o["dampening"]) * d
+        d = d + o["momentum"] * b if o["nesterov"] else b
+    return w - lr * (d + decay if o["wd_after_momentum"] else d)
+
+
+def adadelta(w, g, s, t, lr, o):
+    g = g + o["weight_decay"] * w
+    rho, before = o["rho"], s.get("acc_delta", torch.zeros_like(w))
+    s["square_avg"] = rho * s.get("square_avg", 0) + (1 - rho) * g * g
+    delta = (before + o["eps"]).sqrt() / (s["square_avg"] + o["eps"]).sqrt() * g
+    s["acc_delta"] = rho * before + (1 - rho) * delta * delta
+    return w - lr * delta
+
+
+def adagrad(w, g, s, t, lr, o):
+    g = g + o["weight_decay"] * w
+    s["sum"] = s.get("sum", o["initial_accumulator_value"]) + g * g
+    return w - lr / (1 + (t - 1) * o["lr_decay"]) * g / (s["sum"].sqrt() + o["eps"])
+
+
+def adamax(w, g, s, t, lr, o):
+    b1, b2 = o["betas"]
+    g = g + o["weight_decay"] * w
+    s["exp_avg"] = b1 * s.get("exp_avg", 0) + (1 - b1) * g
+    s["exp_inf"] = torch.maximum(b2 * s.get("exp_inf", torch.zeros_like(w)), g.abs() + o["eps"])
+    return w - lr / (1 - b1**t) * s["exp_avg"] / s["exp_inf"]
+
+
+def rmsprop(w, g, s, t, lr, o):
+    g = g + o["weight_decay"] * w
+    s["square_avg"] = v = o["alpha"] * s.get("square_avg", 0) + (1 - o["alpha"]) * g * g
+    if o["centered"]:
+        s["grad_avg"] = o["alpha"] * s.get("grad_avg", 0) + (1 - o["alpha"]) * g
+        v = v - s["grad_avg"] ** 2
+    d = g / (v.sqrt() + o["eps"])
+    if o["momentum"]:
+        s["momentum_buffer"] = d = o["momentum"] * s.get("momentum_buffer", 0) + d
+    return w - lr * d
+
+
+def lion(w, g, s, t, lr, o):
+    b1, b2 = o["betas"]
+    m = s.get("exp_avg", 0)
+    s["exp_avg"] = b2 * m + (1 - b2) * g
+    return w * (1 - lr * o["weight_decay"]) - lr * torch.sign(b1 * m + (1 - b1) * g)
+
+
+def novograd(w, g, s, t, lr, o):
+    b1, b2 = o["betas"]
+    square, v = (g * g).sum(), s.get("exp_avg_sq", 0)
+    s["exp_avg_sq"] = v = b2 * v + (1 - b2) * square if v > 0 else square
+    d = g / (v.sqrt() + o["eps"]) + o["weight_decay"] * w
+    s["exp_avg"] = b1 * s.get("exp_avg", 0) + (1 - b1 if o["grad_averaging"] else 1) * d
+    return w - lr * s["exp_avg"]
+
+
+def bert_adam(w, g, s, t, lr, o):
+    b1, b2 = o["b1"], o["b2"]
+    s["next_m"] = b1 * s.get("next_m", 0) + (1 - b1) * g
+    s["next_v"] = b2 * s.get("next_v", 0) + (1 - b2) * g * g
+    correction = (1 - b2**t) ** 0.5 / (1 - b1**t) if o["is_embedding"] else 1
+    return w - lr * correction * (s["next_m"] / (s["next_v"].sqrt() + o["e"]) + o["weight_decay"] * w)
+
+
+def bert_factor(t, o):
+    if o["t_total"] == -1:
+        return 1.0
+    x = (t - 1) / o["t_total"]
+    if x < o["warmup"]:
+        return x / o["warmup"]
+    x = min(x, 1.0)
+    shapes = {"warmup_linear": 1 - x, "warmup_constant": 1.0, "warmup_cosine": (1 + math.cos(math.pi * x)) / 2}
+    return shapes[o["schedule"]]
+
+
+RULES = {"Adam": adam, "AdamW": adam, "SGD": sgd, "Adadelta": adadelta, "Adagrad": adagrad, "Adamax": adamax}
+RULES |= {"RMSprop": rmsprop, "Lion": lion, "NovoGrad": novograd, "BertAdam": bert_adam}
+ADAM_FAMILY = ("Adam", "AdamW", "BertAdam")
+
+
+@dataclass
+class Outcome:
+    applied: bool
+    grad_norm: float
+    clip_factor: float | None = None
+    tensors: dict = field(default_factory=dict)  # index: (grad_norm, weight_norm, update_norm)
+
+
+class Oracle:
+    """Tensors are known by their index over all groups. `weights` and `groups` may be edited between steps."""
+
+    def __init__(self, name, params, *, clip=None, schedule=None, ema=None, **options):
+        self.name, self.ema = name, ema
+        self.clip = ("global", clip) if isinstance(clip, int | float) else clip
+        self.defaults = self._known(SHARED | DEFAULTS[name], options)
+        if isinstance(schedule, str):
+            self.defaults["schedule"], schedule = schedule, None
+        self.schedule = schedule or (lambda step: 1.0)
+        self.own_schedule = name == "BertAdam" and schedule is None
+        self.groups, self.group_of, self.weights, self.state, self.counts = [], [], [], [], []
+        self.average, self.row_counts = {}, {}
+        self.steps, self.lagged_factor = 0, 1.0
+        params = list(params)
+        for group in params if isinstance(params[0], dict) else [{"params": params}]:
+            self.add_param_group(group)
+
+    @staticmethod
+    def _known(defaults, options):
+        assert options.keys() <= defaults.keys(), f"the oracle has no {options.keys() - defaults.keys()}"
+        return defaults | options
+
+    def add_param_group(self, group):
+        self.groups.append(self._known(self.defaults, {k: v for k, v in group.items() if k != "params"}))
+        for param in group["params"]:
+            self.group_of.append(self.groups[-1])
+            self.weights.append(wide(param))
+            self.state.append({})
+            self.counts.append(0)
+
+    def step(self, gradients):
+        """`gradients` has a true gradient, dense or sparse, or None, for each tensor."""
+        assert len(gradients) == len(self.weights)
+        true = {i: wide(g) for i, g in enumerate(gradients) if g is not None}
+        p = self.clip[2] if self.clip and len(self.clip) > 2 else 2
+        total = norm(true.values(), p)
+        if not true or not all(g.isfinite().all() for g in true.values()):
+            return Outcome(False, total)
+        clipped, factor = self._clipped(true, total)
+        outcome = Outcome(True, total, factor)
+        for i, g in clipped.items():
+            before = self.weights[i]
+            present = gradients[i]._indices()[0].cpu() if gradients[i].is_sparse else None
+            self._update(i, g, present)
+            outcome.tensors[i] = norm([true[i]]), norm([self.weights[i]]), norm([self.weights[i] - before])
+        self.steps += 1
+        return outcome
+
+    def _clipped(self, true, total):
+        kind, limit = self.clip[:2] if self.clip else (None, None)
+        if kind == "value":
+            return {i: g.clamp(-limit, limit) for i, g in true.items()}, None
+        factors = {}
+        for i, g in true.items():
+            own_limit = limit if kind == "tensor" else self.group_of[i].get("max_grad_norm", -1)
+            if kind == "global":
+                factors[i] = shrink(total, limit)
+            elif kind == "lagged":
+                factors[i] = min(self.lagged_factor, shrink(norm([g]), limit))
+            else:
+                factors[i] = shrink(norm([g]), own_limit) if own_limit > 0 else 1.0
+        if kind == "lagged":
+            self.lagged_factor = shrink(total, limit)
+        return {i: g * factors[i] for i, g in true.items()}, min(factors.values())
+
+    def _next_rate(self, i):
+        options = self.group_of[i]
+        factor = bert_factor(self.counts[i] + 1, options) if self.own_schedule else self.schedule(self.steps + 1)
+        return options["lr"] * factor
+
+    def _update(self, i, g, present):
+        w, options, old, lr = self.weights[i], self.group_of[i], self.state[i], self._next_rate(i)
+        self.counts[i] = t = self.counts[i] + 1
+        # Masks over rows: those whose moments are written, and those whose weights are.
+        written = moved = torch.tensor(True)
+        if present is not None or options["is_embedding"] or i in self.row_counts:
+            column = (len(w),) + (1,) * (w.dim() - 1)
+            written = moved = torch.ones(column, dtype=torch.bool)
+            if present is not None:
+                written = moved = torch.zeros(column, dtype=torch.bool).index_fill_(0, present, True)
+            if options["is_embedding"]:
+                moved = written & (g != 0).reshape(len(w), -1).any(1).reshape(column)
+            if self.name in ADAM_FAMILY:
+                self.row_counts[i] = self.row_counts.get(i, t - 1) + moved.double()
+                t = self.row_counts[i].clamp(min=1)
+        new = dict(old)
+        updated = RULES[self.name](w, -g if options["maximize"] else g, new, t, lr, options)
+        self.weights[i] = torch.where(moved, updated, w)
+        start = options.get("initial_accumulator_value", 0)
+        self.state[i] = {key: torch.where(written, value, old.get(key, start)) for key, value in new.items()}
+        if self.ema is not None:
+            average = self.average.get(i, w)
+            self.average[i] = torch.where(written, self.ema * average + (1 - self.ema) * self.weights[i], average)
+
+    def predicted(self, i, steps):
+        """w − steps·η·d, with the rate of the next update."""
+        s, options = self.state[i], self.group_of[i]
+        if not s:
+            return self.weights[i]
+        t = self.row_counts[i].clamp(min=1) if i in self.row_counts else self.counts[i]
+        if self.name == "SGD":
+            direction = s["momentum_buffer"]
+        elif self.name == "BertAdam":
+            correction = (1 - options["b2"] ** t) ** 0.5 / (1 - options["b1"] ** t) if options["is_embedding"] else 1
+            direction = correction * s["next_m"] / (s["next_v"].sqrt() + options["e"])
+        else:
+            direction = adam_direction(s, t, options)
+        return self.weights[i] - steps * self._next_rate(i) * direction
