@@ -1,6 +1,6 @@
 """Everything between a PyTorch loss and the updated weights, in two passes over memory."""
 
-from fusedstep import clip
+from fusedstep import clip, loggers, schedules
 from fusedstep.loss_scale import LossScale
 from fusedstep.optimizers.adadelta import Adadelta
 from fusedstep.optimizers.adagrad import Adagrad
@@ -12,8 +12,11 @@ from fusedstep.optimizers.novograd import NovoGrad
 from fusedstep.optimizers.rmsprop import RMSprop
 from fusedstep.optimizers.sgd import SGD
 from fusedstep.report import DivergedError, StepReport
+from fusedstep.spec import from_spec
 from fusedstep.spike_guard import SpikeGuard
 from fusedstep.stepper.stepper import Stepper
+
+__version__ = "0.1.0"
 
 __all__ = [
     "SGD",
@@ -32,4 +35,7 @@ __all__ = [
     "StepReport",
     "Stepper",
     "clip",
+    "from_spec",
+    "loggers",
+    "schedules",
 ]

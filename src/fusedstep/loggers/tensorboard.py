@@ -1,0 +1,102 @@
+"""Scalars and histograms in TensorBoard's event files."""
+
+from __future__ import annotations
+
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fusedstep import checks
+from fusedstep.engine import shards
+from fusedstep.loggers.values import plain, steps_per_second
+from fusedstep.report import StepReport
+
+_BINS = 64
+
+
+class TensorBoard:
+    """Writes scalars at every step, and a histogram of each parameter every `histograms` updates (None: never).
+
+    Each logger makes a new event file in `logdir`. That is open only while a report is written: nothing waits in a
+    buffer or on a thread, and there is nothing to close.
+    """
+
+    def __init__(self, logdir: str | os.PathLike[str], histograms: int | None = 100) -> None:
+        self._histograms = None if histograms is None else checks.integer("histograms", histograms, low=1)
+        try:
+            import tensorboard.summary.writer.record_writer  # noqa: F401
+        except ImportError as error:
+            raise ImportError("the TensorBoard logger needs an extra: pip install 'fusedstep[tensorboard]'") from error
+        if "://" in os.fspath(logdir):
+            raise ValueError(f"invalid logdir: {logdir!r} (it must be a local directory)")
+        directory = Path(logdir).expanduser().absolute()
+        directory.mkdir(parents=True, exist_ok=True)
+        # TensorBoard reads the files in the order of their names.
+        self._path = directory / f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}"
+        # In version 2, a step that repeats (a skip) does not make the reader drop what it has.
+        self._write(file_version="brain.Event:2")
+
+    def __call__(self, report: StepReport) -> None:
+        values = [{"tag": tag, "simple_value": x} for tag, x in _scalars(report) if isinstance(x, int | float)]
+        if report.applied and self._histograms is not None and report.step % self._histograms == 0:
+            histograms = ((name, _histogram(param)) for name, param in report.parameters.items())
+            values += [{"tag": f"weights/{name}", "histo": histogram} for name, histogram in histograms if histogram]
+        self._write(step=report.step, summary={"value": values})
+
+    def _write(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        event = Event(wall_time=time.time(), **fields).SerializeToString()
+        with self._path.open("ab") as file:
+            RecordWriter(file).write(event)
+
+
+def _scalars(report: StepReport) -> Iterator[tuple[str, object]]:
+    yield from (("loss", report.loss), ("loss_scale", report.loss_scale), ("skipped", not report.applied))
+    yield "steps_per_second", steps_per_second(report)
+    yield from _flat("extras", plain(report.extras))
+    if not report.applied:
+        return  # its step is the last update's, whose figures these would overdraw
+    yield from (("grad_norm", report.grad_norm), ("clip_factor", report.clip_factor))
+    yield from ((f"lr/group{i}" if i else "lr", rate) for i, rate in enumerate(report.lr))
+    if len(report.optimizers) > 1:
+        yield from ((f"optimizers/{key}/grad_norm", own.grad_norm) for key, own in report.optimizers.items())
+    for name, stats in report.tensors.items():
+        yield from ((f"{norm}/{name}", value) for norm, value in vars(stats).items())
+
+
+def _flat(tag: str, value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _flat(f"{tag}/{key}", item)
+    else:
+        yield tag, value
+
+
+def _histogram(param: torch.Tensor) -> dict[str, Any] | None:
+    """Of the finite elements that this rank holds, a complex one counting as two; None if there are none."""
+    if param.is_meta:
+        return None
+    values = shards.real(param.detach().resolve_conj()).cpu().double().flatten()
+    if not (finite := values.isfinite()).all():
+        values = values[finite]
+    if not values.numel():
+        return None
+    low, high = (bound.item() for bound in values.aminmax())
+    bins, width = (_BINS, width) if (width := high / _BINS - low / _BINS) else (1, 1.0)
+    counts = (values / width - low / width).long().clamp_(0, bins - 1).bincount(minlength=bins)
+    return {
+        "min": low,
+        "max": high,
+        "num": values.numel(),
+        "sum": values.sum().item(),
+        "sum_squares": values.dot(values).item(),
+        "bucket_limit": [*(low + width * i for i in range(1, bins)), high],
+        "bucket": counts.tolist(),
+    }

@@ -1,0 +1,181 @@
+"""Builds an optimizer from a string such as XLM's: `name,key=value,...`."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from fusedstep import checks, schedules
+from fusedstep.optimizers.adadelta import Adadelta
+from fusedstep.optimizers.adagrad import Adagrad
+from fusedstep.optimizers.adam import AdamW
+from fusedstep.optimizers.adamax import Adamax
+from fusedstep.optimizers.base import Keywords, Optimizer
+from fusedstep.optimizers.bert_adam import BertAdam
+from fusedstep.optimizers.lion import Lion
+from fusedstep.optimizers.novograd import NovoGrad
+from fusedstep.optimizers.rmsprop import RMSprop
+from fusedstep.optimizers.sgd import SGD
+
+_KEYWORDS = tuple(Keywords.__annotations__)
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+@dataclass(frozen=True)
+class _XlmSchedule:
+    """XLM counts the updates before this one, and warms up from a rate of its own."""
+
+    start: float
+    after: schedules.WarmupRsqrt | schedules.CosineRestarts
+
+    def __call__(self, step: int) -> float:
+        u, warmup = step - 1, self.after.warmup
+        return self.start + u * (1 - self.start) / warmup if u < warmup else self.after(u)
+
+
+def _inverse_sqrt(
+    lr: float, *, warmup_updates: int = 4000, warmup_init_lr: float = 1e-7, exp_factor: float = 0.5
+) -> _XlmSchedule:
+    warmup = checks.integer("warmup_updates", warmup_updates, low=1)
+    after = schedules.WarmupRsqrt(warmup, power=checks.number("exp_factor", exp_factor))
+    return _XlmSchedule(checks.number("warmup_init_lr", warmup_init_lr) / lr, after)
+
+
+def _cosine(
+    lr: float,
+    *,
+    warmup_updates: int = 4000,
+    warmup_init_lr: float = 1e-7,
+    min_lr: float = 1e-9,
+    init_period: int = 1_000_000,
+    period_mult: float = 1,
+    lr_shrink: float = 0.75,
+) -> _XlmSchedule:
+    after = schedules.CosineRestarts(
+        checks.integer("warmup_updates", warmup_updates),
+        checks.integer("init_period", init_period, low=1),
+        period_mult,
+        checks.number("lr_shrink", lr_shrink, high=1),
+        checks.number("min_lr", min_lr, high=lr) / lr,
+    )
+    return _XlmSchedule(checks.number("warmup_init_lr", warmup_init_lr) / lr, after)
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    cls: type[torch.optim.Optimizer]
+    presets: Mapping[str, Any] = field(default_factory=dict)
+    schedule: Callable[..., _XlmSchedule] | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        """The class's own options, with their defaults."""
+        return _defaults(self.cls) | dict(self.presets)
+
+    def schedule_keys(self) -> list[str]:
+        return [] if self.schedule is None else list(_defaults(self.schedule))
+
+    def keys(self) -> list[str]:
+        own = list(self.arguments())
+        own += ["beta1", "beta2"] if "betas" in own else []
+        return [*own, *self.schedule_keys(), *(_KEYWORDS if issubclass(self.cls, Optimizer) else ())]
+
+
+def _defaults(function: Callable[..., object]) -> dict[str, Any]:
+    """Of the named arguments after the first."""
+    _, *rest = inspect.signature(function).parameters.values()
+    return {argument.name: argument.default for argument in rest if argument.kind is not argument.VAR_KEYWORD}
+
+
+_XLM_ADAM = {"eps_hat": True, "weight_decay": 0}
+_CLASSES = AdamW, SGD, Adadelta, Adagrad, Adamax, RMSprop, BertAdam, Lion, NovoGrad, torch.optim.ASGD, torch.optim.Rprop
+_RECIPES = {
+    "adam": _Recipe(AdamW, _XLM_ADAM),
+    "adam_inverse_sqrt": _Recipe(AdamW, _XLM_ADAM, _inverse_sqrt),
+    "adam_cosine": _Recipe(AdamW, _XLM_ADAM, _cosine),
+    **{cls.__name__.lower(): _Recipe(cls) for cls in _CLASSES},
+}
+
+
+def from_spec(params: ParamsT, spec: str, **keywords: Any) -> torch.optim.Optimizer:
+    """The optimizer that `spec` names. `keywords` are more options, for those that a string cannot hold.
+
+    Spaces and letter case do not matter. A value is a number, `true`, `false`, `none` or a word: nothing is evaluated.
+    As in XLM, `adam` is `AdamW(eps_hat=True, weight_decay=0)`. docs/coming-from.md lists the names.
+
+    >>> optimizer = fs.from_spec(torch.nn.Linear(2, 1).parameters(), "adam, lr=1e-4, beta2=0.98", clip=5.0)
+    >>> type(optimizer).__name__, optimizer.defaults["lr"], optimizer.defaults["betas"]
+    ('AdamW', 0.0001, (0.9, 0.98))
+    """
+    if not isinstance(spec, str):
+        raise TypeError(f"invalid spec: {spec!r} (it must be a string such as 'adam,lr=1e-4')")
+    name, *items = (item.strip() for item in spec.lower().split(","))
+    if name not in _RECIPES:
+        raise ValueError(_unknown("optimizer", name, _RECIPES))
+    recipe = _RECIPES[name]
+    options = _options(name, [item for item in items if item], keywords)
+    arguments = recipe.arguments()
+
+    if "beta1" in options or "beta2" in options:
+        if "betas" in options:
+            raise ValueError("give either betas, or beta1 and beta2")
+        pair = zip(("beta1", "beta2"), arguments["betas"], strict=True)
+        options["betas"] = tuple(checks.number(key, options.pop(key, beta), high=1, below=True) for key, beta in pair)
+    if recipe.schedule is not None:
+        if options.get("schedule") is not None:
+            raise ValueError(f"{name} has a schedule of its own: use 'adam' with schedule=")
+        lr = checks.number("lr", options.get("lr", arguments["lr"]), above=True)
+        options["schedule"] = recipe.schedule(lr, **{k: options.pop(k) for k in recipe.schedule_keys() if k in options})
+    for key, default in arguments.items():
+        if default is inspect.Parameter.empty and key not in options:
+            raise ValueError(f"{name} has no default for {key}: write '{name},{key}=...'")
+        if key in options and not issubclass(recipe.cls, Optimizer):
+            _check_for_torch(key, options[key], default)
+    return recipe.cls(params, **{**recipe.presets, **options})
+
+
+def _options(name: str, items: list[str], keywords: dict[str, Any]) -> dict[str, Any]:
+    """The spec's items and the keywords together, each known to the optimizer and given once."""
+    keys, arguments = _RECIPES[name].keys(), _RECIPES[name].arguments()
+    pairs = [key for key, default in arguments.items() if isinstance(default, tuple)]
+    options = dict(keywords)
+    for item in items:
+        key, _, text = (part.strip() for part in item.partition("="))
+        if not key or not text:
+            raise ValueError(f"invalid item in the spec: {item!r} (it must be key=value)")
+        if key in pairs:
+            way = "write beta1=...,beta2=..." if key == "betas" else "pass it to from_spec as a keyword"
+            raise ValueError(f"{key} is a pair, which a spec cannot hold: {way}")
+        if key in options:
+            raise ValueError(f"{key} is given twice: as {options[key]!r}, and in the spec as {text!r}")
+        options[key] = _value(text)
+    for key in [key for key in options if key not in keys]:
+        if key not in _KEYWORDS:
+            raise ValueError(_unknown(f"{name} option", key, [k for k in keys if k not in pairs or key in keywords]))
+        if (value := options.pop(key)) is not None:
+            raise ValueError(f"{name} is torch's own optimizer, which cannot take fusedstep's {key}={value!r}")
+    return options
+
+
+def _value(text: str) -> object:
+    for read in (int, float):
+        with contextlib.suppress(ValueError):
+            return read(text)
+    return _WORDS.get(text, text)
+
+
+def _check_for_torch(key: str, value: object, default: object) -> None:
+    """torch checks few of its options, and would take a word for True."""
+    if isinstance(default, bool) or (default is None and value is not None):
+        checks.flag(key, value)
+    elif isinstance(default, int | float):
+        checks.number(key, value)
+
+
+def _unknown(what: str, word: str, valid: Collection[str]) -> str:
+    return f"unknown {what} {word!r}; did you mean {checks.nearest(word, valid)!r}? Valid are: {', '.join(valid)}"
