@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 
 CPU = torch.device("cpu")
+
+Numbers: TypeAlias = Any
+"""A NumPy array or a tensor, as a `Place` has it."""
 
 
 def is_host(device: torch.device) -> bool:
@@ -31,34 +36,62 @@ def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.is_cpu and device.type == "cuda":
         # Each upload has its own pinned block, which torch's allocator holds back until the copy is done.
         return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    return tensor if tensor.device == device else tensor.to(device)
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return move(torch.from_numpy(array), device)
 
 
-def constant(value: float | torch.Tensor, device: torch.device) -> torch.Tensor:
-    """One number on `device`: a bool, or else a float64."""
-    if isinstance(value, torch.Tensor):
-        value = move(value.detach().reshape(()), device)
-        return value if value.dtype is torch.bool else value.double()
-    return torch.full((), value, dtype=torch.bool if isinstance(value, bool) else torch.float64, device=device)
-
-
 class Readback:
     """A copy to the host. `result` waits for that copy alone, not for the kernels queued after it."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, x: Numbers) -> None:
         self._done = None
-        if tensor.is_cuda:
-            self._host = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU, pin_memory=True)
-            self._host.copy_(tensor, non_blocking=True)
-            self._done = torch.cuda.current_stream(tensor.device).record_event()
-        else:
-            self._host = tensor.cpu()
+        if isinstance(x, torch.Tensor) and x.is_cuda:
+            pinned = torch.empty(x.shape, dtype=x.dtype, device=CPU, pin_memory=True).copy_(x, non_blocking=True)
+            self._done = torch.cuda.current_stream(x.device).record_event()
+            x = pinned
+        self._host: np.ndarray = x.cpu().numpy() if isinstance(x, torch.Tensor) else x
 
     def result(self) -> np.ndarray:
         if self._done is not None:
             self._done.synchronize()
-        return self._host.numpy()
+        return self._host
+
+
+class Place:
+    """Where the few numbers of a verdict live: NumPy arrays on the host, which are quicker, or tensors on a GPU.
+
+    `xp` is the library in use. Code that uses only what the two have in common serves both.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.is_host = is_host(device)
+        self.xp: Any = np if self.is_host else torch
+
+    def put(self, x: Numbers | float) -> Numbers:
+        """Single numbers become bool or float64. Only a move from a GPU to the host waits."""
+        if self.is_host:
+            return x.detach().cpu().numpy() if isinstance(x, torch.Tensor) else np.asarray(x)
+        if isinstance(x, torch.Tensor):
+            return move(x.detach(), self.device)
+        x = np.array(x)
+        if x.ndim:
+            return upload(x, self.device)
+        return torch.full((), x.item(), dtype=torch.bool if x.dtype == bool else torch.float64, device=self.device)
+
+    def number(self, x: torch.Tensor | float) -> Numbers:
+        """One float64."""
+        return self.put(x.reshape(()).double() if isinstance(x, torch.Tensor) else float(x))
+
+    def any(self, flags: Iterable[Numbers]) -> Numbers:
+        return functools.reduce(operator.or_, map(self.put, flags))
+
+
+HOST = Place(CPU)
+
+
+def tensor(x: Numbers) -> torch.Tensor:
+    return x if isinstance(x, torch.Tensor) else torch.from_numpy(np.asarray(x))

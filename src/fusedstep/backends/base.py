@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 
 from fusedstep.tracing.program import GRADIENT, Program
 from fusedstep.tracing.value import BLOCK
 
-Gradients: TypeAlias = Sequence["torch.Tensor | None"]
+
+class Gradients(NamedTuple):
+    """One for each operand. A tensor with no gradient has None, and the address 0."""
+
+    tensors: Sequence[torch.Tensor | None]
+    addresses: np.ndarray
+
+    @classmethod
+    def of(cls, tensors: Sequence[torch.Tensor | None]) -> Gradients:
+        return cls(tensors, np.array([0 if t is None else t.data_ptr() for t in tensors], np.int64))
 
 
 @dataclass(frozen=True)
@@ -81,8 +91,3 @@ def is_addressable(program: Program, operand: Operand, gradient: torch.Tensor) -
 def array_order(program: Program) -> list[str]:
     """The order of a program's addresses in a table: the gradient first."""
     return [GRADIENT, *(name for name in program.arrays if name != GRADIENT)]
-
-
-def addresses(gradients: Gradients) -> list[int]:
-    """0 marks a tensor that has no gradient."""
-    return [0 if gradient is None else gradient.data_ptr() for gradient in gradients]

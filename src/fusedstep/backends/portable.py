@@ -206,7 +206,7 @@ class _Launch:
         for k, operand in enumerate(self._operands):
             arrays = {name: t for name, t in operand.arrays.items() if name in self._program.arrays}
             if GRADIENT in self._program.arrays:
-                if (gradient := gradients[k]) is None:
+                if (gradient := gradients.tensors[k]) is None:
                     continue
                 arrays[GRADIENT] = gradient
             for piece in _pieces(k, operand, arrays, self._program, size):

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from fusedstep.engine import entries, progress
+from fusedstep.engine import entries, pool, progress
 from fusedstep.engine.core import Owner
 from fusedstep.engine.entries import Entry
 from fusedstep.engine.layout import COUNT, ROW_COUNTS, Layout
@@ -92,6 +92,7 @@ def prepare_loading(owner: Loader, saved: Any) -> Callable[[], None]:
                 if entry := _load_entry(owner, name, param, part, values, options):
                     state[param] = entry
 
+    pool.pack((entry, key) for entry in state.values() for key in entry)
     steps = max((int(entry.get(COUNT, 1)) for entry in state.values()), default=0)
     record = records[0] if records else progress.start(engine.progress["seed"])
     record["step"] = max(record["step"], steps)

@@ -33,7 +33,7 @@ class Engine:
         self.in_hooks = False
         self.view: str | None = None  # the context that has replaced the weights
         self._model_names: Mapping[int, str] = {}
-        self._roster: tuple[object, Roster] | None = None
+        self._roster: Roster | None = None
         self._warned: set[str] = set()
         self._warnings: list[str] = []
 
@@ -63,11 +63,9 @@ class Engine:
         self._model_names, self._roster = names, None
 
     def roster(self, groups: list[dict[str, Any]]) -> Roster:
-        # The roster keeps its parameters alive, so their ids cannot pass to others.
-        key = [(list(map(id, group["params"])), list(group.get("param_names") or ())) for group in groups]
-        if self._roster is None or self._roster[0] != key:
-            self._roster = key, Roster.of(groups, self._model_names)
-        return self._roster[1]
+        if self._roster is None or not self._roster.describes(groups):
+            self._roster = Roster.of(groups, self._model_names)
+        return self._roster
 
     def current_progress(self, groups: list[dict[str, Any]]) -> Progress:
         """Follows a record that a wrapper has loaded straight into the groups."""

@@ -16,7 +16,7 @@ import torch
 from fusedstep import backends, checks, devices, programs
 from fusedstep.backends import base
 from fusedstep.backends.base import Operand
-from fusedstep.engine import overlap, shards
+from fusedstep.engine import overlap, pool, shards
 from fusedstep.engine.layout import COUNT, ROW_COUNTS, Layout, block_rows
 from fusedstep.formats import floats, weights
 from fusedstep.formats.moments import Float, Int8, MomentFormat
@@ -32,9 +32,9 @@ _SCALES = "_scales"
 
 def run(program: Program, operand: Operand, inputs: Mapping[str, prelude.Column] | None = None) -> None:
     """Runs a program that takes no gradient over one operand."""
-    scalars, _ = prelude.evaluate(program, inputs or {}, operand.rows if operand.by_row else 1, devices.CPU)
+    scalars, _ = prelude.evaluate(program, inputs or {}, operand.rows if operand.by_row else 1, devices.HOST)
     device = next(iter(operand.arrays.values())).device
-    backends.TORCH.prepare(program, [operand], device)([None], scalars)
+    backends.TORCH.prepare(program, [operand], device)(base.Gradients.of([None]), scalars)
 
 
 def count(value: object) -> int:
@@ -57,13 +57,11 @@ def export(entry: Entry, param: torch.Tensor) -> Entry:
         elif value.dtype is torch.int16 and key in weights.MASTER_ARRAYS:
             pairs = shard.reshape(-1).view(torch.uint8).view(*shard.shape, 2)
             saved[key] = shards.wrap(pairs, param, (*param.shape, 2))
-        elif value.dim() == 0:
-            saved[key] = value.clone()  # it may be a view of a vector, which would be saved whole
         elif str(key).endswith(_SCALES) and not _scales_follow_rows(param):
             rows, columns = block_rows(shards.local(param))
             repeated = shard.repeat_interleave(BLOCK, dim=1)[:rows, :columns]
             saved[key] = shards.wrap(repeated.reshape(shards.local(param).shape).contiguous(), param)
-    return saved
+    return {key: pool.detached(value) for key, value in saved.items()}
 
 
 def _scales_follow_rows(param: torch.Tensor) -> bool:

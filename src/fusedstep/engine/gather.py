@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import torch
 
@@ -13,6 +14,8 @@ from fusedstep.engine.gradients import Gradients
 from fusedstep.engine.plan import Batch, Plan
 from fusedstep.engine.roster import Roster
 from fusedstep.tracing.program import Program
+
+_grad = attrgetter("grad")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +42,9 @@ def gather(survey: Survey, given: Mapping[int, torch.Tensor] | None = None, only
     if survey.engine.view is not None:
         raise RuntimeError(f"cannot step inside `with {survey.engine.view}():`, which restores the weights on leaving")
     roster = survey.roster if only is None else survey.roster.singles[only]
-    found = [p.grad for p in roster.params] if given is None else [given.get(id(p)) for p in roster.params]
-    gradients = Gradients.of(roster, found)
+    found = list(map(_grad, roster.params)) if given is None else [given.get(id(p)) for p in roster.params]
+    last = survey.engine.plans.get(only)
+    gradients = Gradients(roster, found, last.familiar if last else None)
     plan, state_arrays = _plan(survey, roster, gradients, only)
     if plan.protect(survey, gradients):
         plan, state_arrays = _plan(survey, roster, gradients, only)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
@@ -10,30 +10,54 @@ import numpy as np
 import torch
 
 from fusedstep.engine import shards
+from fusedstep.engine.fingerprint import Look, Shortcut
 from fusedstep.engine.roster import Roster
 from fusedstep.formats import floats
 
-_layout, _dtype = attrgetter("layout"), attrgetter("dtype")
+_kind = attrgetter("__class__", "layout", "dtype")
+_ORDINARY = {(torch.Tensor, torch.strided, dtype) for dtype in floats.DTYPES}
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
+class Familiar:
+    """Recognises gradients like some that needed no conversion and have passed a plan's checks."""
+
+    roster: Roster
+    present: bytes
+    shortcut: Shortcut
+
+
 class Gradients:
-    """By place in the roster. Of a sparse gradient, `tensors` has the rows that are present and `rows` their indices."""
+    """By place in the roster. Of a sparse gradient, `tensors` has the rows that are there and `rows` their indices."""
 
-    tensors: list[Any]
-    present: np.ndarray
-    rows: dict[int, torch.Tensor] = field(default_factory=dict)
+    def __init__(self, roster: Roster, given: list[torch.Tensor | None], familiar: Familiar | None) -> None:
+        self._roster = roster
+        self.tensors: list[Any] = given
+        self.rows: dict[int, torch.Tensor] = {}
+        found = self._found()
+        self.present = np.ones(len(given), bool) if len(found) == len(given) else np.array([g is not None for g in given])
+        alike = familiar is not None and familiar.roster is roster and familiar.present == self.present.tobytes()
+        self.recognised_by = familiar if familiar and alike and familiar.shortcut.recognises(found) else None
+        self._as_given = self.recognised_by is not None or (roster.is_plain and set(map(_kind, found)) <= _ORDINARY)
+        if not self._as_given:
+            for i in np.flatnonzero(self.present).tolist():
+                self._normalise(i, roster.names[i], roster.params[i])
+            found = self._found()
+        self.addresses = np.zeros(len(given), np.int64)
+        self.addresses[self.present] = np.fromiter(map(torch.Tensor.data_ptr, found), np.int64, len(found))
 
-    @classmethod
-    def of(cls, roster: Roster, given: list[torch.Tensor | None]) -> Gradients:
-        present = [gradient for gradient in given if gradient is not None]
-        everywhere = len(present) == len(given)
-        gradients = cls(given, np.ones(len(given), bool) if everywhere else np.array([g is not None for g in given]))
-        ordinary = set(map(type, present)) <= {torch.Tensor} and set(map(_layout, present)) <= {torch.strided}
-        if not (roster.is_plain and ordinary and set(map(_dtype, present)) <= set(floats.DTYPES)):
-            for i in np.flatnonzero(gradients.present).tolist():
-                gradients._normalise(i, roster.names[i], roster.params[i])
-        return gradients
+    def _found(self) -> list[torch.Tensor]:
+        return [gradient for gradient in self.tensors if gradient is not None]
+
+    def remember(self) -> Familiar | None:
+        return Familiar(self._roster, self.present.tobytes(), Shortcut(self._found())) if self._as_given else None
+
+    def look(self, i: int) -> Look:
+        return Look.of_rows(self.tensors[i]) if i in self.rows else Look.of(self.tensors[i])
+
+    def copy(self, i: int) -> None:
+        self.tensors[i], self.recognised_by = self.tensors[i].clone(), None
+        self.addresses[i] = self.tensors[i].data_ptr()
 
     def _normalise(self, i: int, name: str, param: torch.Tensor) -> None:
         gradient = self.tensors[i]

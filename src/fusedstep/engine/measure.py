@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from fusedstep import devices, programs
+from fusedstep.devices import Numbers
 from fusedstep.engine.gather import Work
 from fusedstep.engine.plan import Batch
 from fusedstep.tracing import prelude
 
 
-def measure(work: Work) -> torch.Tensor:
+def measure(work: Work) -> Numbers:
     """Four float64 rows with a column a parameter, over all of its shards.
 
     They are: 1 if it has a gradient, and that gradient's L2 norm, largest size and p-norm. A gradient with a
@@ -23,40 +24,40 @@ def measure(work: Work) -> torch.Tensor:
     plan, p = work.plan, work.survey.engine.settings.p
     figures = np.zeros((4, len(plan.ceilings)))
     figures[0, : len(work.gradients.present)] = work.gradients.present
-    table = devices.upload(figures, plan.device)
+    table = plan.place.put(figures)
     for batch in work.batches:
-        table[1:].index_copy_(1, batch.device_index, _norms(work, batch, p))
+        table[1:, batch.placed_index] = _norms(work, batch, p)
     return plan.mesh.join(table, (math.inf, 2, math.inf, p))
 
 
-def _norms(work: Work, batch: Batch, p: float) -> torch.Tensor:
+def _norms(work: Work, batch: Batch, p: float) -> Numbers:
     what = programs.Measurement(batch.recipe.gradient, devices.sum_type(batch.device), absolute=p == 1)
     peak, *sums = _totals(work, batch, what, {})
     other_power = p not in (1, 2, math.inf)
     if other_power or _may_leave_range(what, peak):
         # The sums are taken again, of the gradient over its largest element.
-        unit = peak.clamp(1e-300, 1e300) if what.sums == "f64" else peak.clamp(1e-30, 1e30)
+        unit = peak.clip(1e-300, 1e300) if what.sums == "f64" else peak.clip(1e-30, 1e30)
         what = dataclasses.replace(what, power=other_power, rescaled=True)
         _, *sums = _totals(work, batch, what, {"rescale": 1 / unit, "p": p})
-        l2, other = sums[0].sqrt() * unit, sums[-1] ** (1 / p) * unit
+        l2, other = sums[0] ** 0.5 * unit, sums[-1] ** (1 / p) * unit
     else:
-        l2, other = sums[0].sqrt(), sums[-1]
-    return torch.stack([l2, peak, l2 if p == 2 else peak if p == math.inf else other])
+        l2, other = sums[0] ** 0.5, sums[-1]
+    return work.plan.place.xp.stack([l2, peak, l2 if p == 2 else peak if p == math.inf else other])
 
 
-def _may_leave_range(what: programs.Measurement, peak: torch.Tensor) -> bool:
+def _may_leave_range(what: programs.Measurement, peak: Numbers) -> bool:
     """Whether squares may overflow or vanish. In float64, those of narrower types cannot."""
     if what.sums == "f32":
         return True
     if what.gradient is not torch.float64:
         return False
-    return not devices.is_host(peak.device) or bool(((peak > 1e140) | ((peak > 0) & (peak < 1e-140))).any())
+    return isinstance(peak, torch.Tensor) or bool(((peak > 1e140) | ((peak > 0) & (peak < 1e-140))).any())
 
 
 def _totals(
     work: Work, batch: Batch, what: programs.Measurement, inputs: dict[str, prelude.Column]
-) -> tuple[torch.Tensor, ...]:
-    program, device = programs.measure(what), work.plan.device
-    scalars, _ = prelude.evaluate(program, inputs, len(batch.members), device)
-    totals = work.launch(batch, program)(batch.pick(work.gradients.tensors), scalars)
-    return devices.move(totals, device).unbind(1)
+) -> Numbers:
+    program, place = programs.measure(what), work.plan.place
+    scalars, _ = prelude.evaluate(program, inputs, len(batch.members), place)
+    totals = work.launch(batch, program)(batch.pick(work.gradients), scalars)
+    return place.put(totals).T

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from fusedstep import clip, devices, spike_guard
 from fusedstep.engine.core import Survey
@@ -50,11 +49,12 @@ class Outcome:
         self.present = work.gradients.present
         self.backends = work.backends
         self.applied, self.nonfinite = verdict.applied, verdict.nonfinite  # on the device
-        head = torch.stack([getattr(verdict, name) for name in _Head._fields])
-        self._verdict = devices.Readback(torch.cat([head, verdict.norms, verdict.faults]))
+        xp = verdict.place.xp
+        head = xp.stack([getattr(verdict, name) for name in _Head._fields])
+        self._verdict = devices.Readback(xp.concatenate([head, verdict.norms, verdict.faults]))
         self._stats: devices.Readback | None = None
 
-    def add_stats(self, norms: torch.Tensor | None) -> None:
+    def add_stats(self, norms: devices.Numbers | None) -> None:
         if norms is not None:
             self._stats = devices.Readback(self.plan.mesh.join(norms, (2, 2)))
 
@@ -84,7 +84,7 @@ class Conclusion:
         self._rates = tuple(survey.shown_rates())
         self._expects_overflow = scaling.loss_scale is not None or scaling.overflowed is not None
         self.outcomes = outcomes
-        self.is_known = all(devices.is_host(outcome.plan.device) for outcome in outcomes)
+        self.is_known = all(outcome.plan.place.is_host for outcome in outcomes)
         self.had_gradients = any(outcome.present.any() for outcome in outcomes)
         self.has_company = False  # some optimizer of this step had gradients, or was not meant to
         self._booked = False

@@ -15,17 +15,17 @@ import torch
 import torch.distributed as dist
 
 from fusedstep import devices
+from fusedstep.devices import Numbers, Place
 from fusedstep.engine import shards
 
 
-def norm(x: torch.Tensor, p: float) -> torch.Tensor:
+def norm(x: Numbers, p: float, place: Place) -> Numbers:
     """The p-norm of non-negative float64 numbers along dimension 0, with no overflow or underflow on the way."""
-    largest = x.amax(0)
+    largest = place.xp.amax(x, 0)
     if p == math.inf:
         return largest
-    largest = largest.clamp(1e-300, 1e300)
-    result: torch.Tensor = torch.linalg.vector_norm(x / largest, p, dim=0) * largest
-    return result
+    largest = largest.clip(1e-300, 1e300)
+    return ((x / largest) ** p).sum(0) ** (1 / p) * largest
 
 
 def device_for(group: dist.ProcessGroup, preferred: torch.device) -> torch.device:
@@ -36,23 +36,24 @@ def device_for(group: dist.ProcessGroup, preferred: torch.device) -> torch.devic
     return devices.CPU if "cpu" in types else torch.device(types[0], torch.accelerator.current_device_index())
 
 
-def gather(x: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    """Every rank's `x`, along a new dimension 0."""
-    sent = devices.move(x.contiguous(), device_for(group, x.device))
+def gather(numbers: Numbers, group: dist.ProcessGroup, place: Place) -> Numbers:
+    """Every rank's `numbers`, along a new dimension 0."""
+    sent = devices.move(devices.tensor(numbers).contiguous(), device_for(group, place.device))
     received = sent.new_empty(group.size(), *sent.shape)
     dist.all_gather(list(received.unbind()), sent, group=group)
-    return received.to(x.device)
+    return place.put(received)
 
 
-def join(gathered: torch.Tensor, orders: Sequence[float]) -> torch.Tensor:
+def join(gathered: Numbers, orders: Sequence[float], place: Place) -> Numbers:
     """Reduces gathered rows of norms, each row by its own order."""
-    return torch.stack([norm(gathered[:, row], p) for row, p in enumerate(orders)])
+    return place.xp.stack([norm(gathered[:, row], p, place) for row, p in enumerate(orders)])
 
 
 class Mesh:
     """The mesh dimensions that some parameters lie on, and which parameters each of them splits."""
 
-    def __init__(self, params: Sequence[Any], device: torch.device) -> None:
+    def __init__(self, params: Sequence[Any], place: Place) -> None:
+        self._place = place
         found: dict[tuple[int, ...], tuple[dist.ProcessGroup, np.ndarray]] = {}
         members: dict[tuple[object, int], tuple[int, ...]] = {}
         for i, param in enumerate(params):
@@ -65,11 +66,11 @@ class Mesh:
                     members[mesh, dim] = tuple(dist.get_process_group_ranks(group))
                     found.setdefault(members[mesh, dim], (group, np.zeros(len(params), bool)))
                 found[members[mesh, dim]][1][i] = not placement.is_replicate()
-        self._dimensions = [(group, devices.upload(split, device)) for group, split in found.values()]
+        self._dimensions = [(group, place.put(split)) for group, split in found.values()]
 
-    def join(self, figures: torch.Tensor, orders: Sequence[float]) -> torch.Tensor:
+    def join(self, figures: Numbers, orders: Sequence[float]) -> Numbers:
         """`figures` has a column of norms for each parameter. Shards join; of replicas the largest, or a NaN, counts."""
         for group, split in self._dimensions:
-            gathered = gather(figures, group)
-            figures = torch.where(split, join(gathered, orders), gathered.amax(0))
+            gathered, xp = gather(figures, group, self._place), self._place.xp
+            figures = xp.where(split, join(gathered, orders, self._place), xp.amax(gathered, 0))
         return figures

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from operator import is_
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ class Roster:
     names: list[str]
     groups: list[int]  # each parameter's group
     places: list[int]  # each parameter's place in the whole optimizer
+    source: list[tuple[list[Any], list[Any]]] = field(default_factory=list)  # each group's parameters and names
 
     @classmethod
     def of(cls, groups: Sequence[dict[str, Any]], model_names: Mapping[int, str]) -> Roster:
@@ -24,7 +26,8 @@ class Roster:
         seen: dict[int, int] = {}
         taken = set()
         for g, group in enumerate(groups):
-            given = group.get("param_names") or ()
+            given = list(group.get("param_names") or ())
+            roster.source.append((list(group["params"]), given))
             for i, param in enumerate(group["params"]):
                 place = f"group{g}.{i}"
                 name = model_names.get(id(param)) or (str(given[i]) if len(given) == len(group["params"]) else place)
@@ -43,6 +46,14 @@ class Roster:
                 roster.groups.append(g)
                 taken.add(name)
         return roster
+
+    def describes(self, groups: Sequence[dict[str, Any]]) -> bool:
+        return len(groups) == len(self.source) and all(
+            len(group["params"]) == len(params)
+            and all(map(is_, group["params"], params))
+            and list(group.get("param_names") or ()) == names
+            for group, (params, names) in zip(groups, self.source, strict=True)
+        )
 
     @cached_property
     def singles(self) -> list[Roster]:

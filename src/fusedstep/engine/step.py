@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
 from fusedstep.engine.core import Owner, Survey
@@ -19,7 +20,7 @@ def attempt(
 ) -> list[Outcome]:
     """Updates all of these optimizers, or none. Nothing is written before everything that can fail has passed."""
     works: list[Work] = []
-    with torch.no_grad():
+    with torch.no_grad(), np.errstate(all="ignore"):  # infinities and NaNs are what a verdict is about
         try:
             works.extend(gather(survey, given, only) for survey in surveys)
             figures = [measure(work) for work in works]

@@ -24,7 +24,7 @@ class _Ready:
     batch: Batch
     launch: Launch
     scalars: torch.Tensor
-    carried: dict[str, torch.Tensor]
+    carried: dict[str, devices.Numbers]
     row_counts: torch.Tensor | None  # of the rows in the gradient, after this step
 
 
@@ -36,7 +36,7 @@ class Update:
         self._verdict = verdict
         self._applied = verdict.applied
         self._stats = work.survey.engine.settings.stats
-        self._skipped = devices.is_host(work.plan.device) and not self._applied
+        self._skipped = work.plan.place.is_host and not self._applied
         # A skipped step still has statistics to take.
         self._ready = [self._prepare(batch) for batch in work.batches if self._stats or not self._skipped]
 
@@ -47,7 +47,7 @@ class Update:
         if batch.by_row:
             rows = len(work.gradients.tensors[batch.members[0]])
             row_counts = self._row_inputs(batch, inputs)
-        scalars, carried = prelude.evaluate(program, inputs, rows, work.plan.device)
+        scalars, carried = prelude.evaluate(program, inputs, rows, work.plan.place)
         return _Ready(batch, work.launch(batch, program), scalars, carried, row_counts)
 
     def _inputs(self, batch: Batch, wanted: list[str]) -> dict[str, prelude.Column]:
@@ -58,18 +58,18 @@ class Update:
         if len(groups) > 1:
             inputs = {name: np.array([group[name] for group in groups])[batch.group_of] for name in inputs}
         inputs["t"] = inputs["count"] = plan.counts[batch.index] + 1
-        clip_factors = verdict.clip_factors.index_select(0, batch.device_index)
+        clip_factors = verdict.clip_factors[batch.placed_index]
         inputs["factor"] = clip_factors * verdict.unscale
         inputs["applied"] = self._applied
         inputs["decay"] = settings.ema or 0.0
         if isinstance(settings.clip, clip.Value):
             inputs["limit"] = settings.clip.limit
         if "grad_norm" in wanted:
-            inputs["grad_norm"] = verdict.norms.index_select(0, batch.device_index) * clip_factors
+            inputs["grad_norm"] = verdict.norms[batch.placed_index] * clip_factors
         if "noise" in wanted:
             seed, step = survey.progress["seed"], survey.progress["step"]
             inputs["noise"] = noise.keys(seed, step, batch.places, batch.first_elements)
-        return inputs | {key: vector.index_select(0, batch.device_index) for key, vector in plan.carried.items()}
+        return inputs | {key: vector[batch.placed_index] for key, vector in plan.carried.items()}
 
     def _row_inputs(self, batch: Batch, inputs: dict[str, prelude.Column]) -> torch.Tensor | None:
         work, [i] = self._work, batch.members
@@ -78,32 +78,29 @@ class Update:
         if batch.recipe.some_rows and gradient.numel():
             within = tuple(range(1, gradient.dim()))
             touched = (gradient.amax(within) != 0) | (gradient.amin(within) != 0) if within else gradient != 0
-        inputs["touched"] = devices.move(touched, work.plan.device)
+        inputs["touched"] = work.plan.place.put(touched)
         if not batch.recipe.rule.counts_rows:
             return None
         counts = self._row_counts(i)
         counts = counts if rows is None else counts.index_select(0, rows)
-        inputs["t"] = devices.move((counts + touched).clamp(min=1), work.plan.device).double()
-        return counts + (touched & devices.move(self._applied, batch.device))
+        inputs["t"] = devices.move((counts + touched).clamp(min=1), work.plan.place.device).double()
+        return counts + (touched & devices.move(devices.tensor(self._applied), batch.device))
 
     def _row_counts(self, i: int) -> torch.Tensor:
         return shards.local(self._work.survey.state[self._work.plan.roster.params[i]][ROW_COUNTS])
 
-    def run(self) -> torch.Tensor | None:
+    def run(self) -> devices.Numbers | None:
         """With statistics, returns this rank's norms of the weights and of their changes, a column a parameter."""
         work, plan = self._work, self._work.plan
-        squares = plan.ceilings.new_zeros(2, len(plan.ceilings)) if self._stats else None
+        squares = plan.place.put(np.zeros((2, len(plan.ceilings)))) if self._stats else None
         for ready in self._ready:
             batch = ready.batch
-            totals = ready.launch(batch.pick(work.gradients.tensors), ready.scalars)
+            totals = ready.launch(batch.pick(work.gradients), ready.scalars)
             if squares is not None:
-                squares.index_copy_(1, batch.device_index, devices.move(totals, plan.device).T)
+                squares[:, batch.placed_index] = plan.place.put(totals).T
             for key, new in ready.carried.items():
-                present = devices.upload(work.gradients.present[batch.index], plan.device)
-                vector = plan.carried[key]
-                vector.index_copy_(
-                    0, batch.device_index, new.where(present, vector.index_select(0, batch.device_index))
-                )
+                present, vector = plan.place.put(work.gradients.present[batch.index]), plan.carried[key]
+                vector[batch.placed_index] = plan.place.xp.where(present, new, vector[batch.placed_index])
             if ready.row_counts is not None:
                 counts, rows = self._row_counts(batch.members[0]), work.gradients.rows.get(batch.members[0])
                 counts.copy_(ready.row_counts) if rows is None else counts.index_copy_(0, rows, ready.row_counts)
@@ -111,7 +108,7 @@ class Update:
             params, present = plan.roster.params, work.gradients.present
             mark_written(params if present.all() else [params[i] for i in np.flatnonzero(present)])
             torch.autograd.graph.increment_version(work.state_arrays)
-        return None if squares is None else squares.sqrt()
+        return None if squares is None else squares**0.5
 
 
 def mark_written(params: list[torch.Tensor]) -> None:

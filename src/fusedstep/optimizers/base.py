@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from fusedstep import backends, checks, clip
-from fusedstep.engine import checkpoint, interrupts, progress, step, views
+from fusedstep.engine import checkpoint, interrupts, pool, progress, step, views
 from fusedstep.engine.core import Engine
 from fusedstep.engine.decide import Scaling
 from fusedstep.engine.entries import Entry
@@ -224,14 +224,8 @@ class Optimizer(torch.optim.Optimizer):
         self._engine.settle()
         state = super().__getstate__() | {"_engine": self._engine}
         state["state"] = self.state.copy()
-        state["state"].update({key: _unshared(entry) for key, entry in self.state.items()})
+        state["state"].update({p: {k: pool.detached(v) for k, v in entry.items()} for p, entry in self.state.items()})
         return state
-
-
-def _unshared(entry: Entry) -> Entry:
-    """Counts are views of one vector, and pickle would write the whole vector for each."""
-    is_view = {key for key, value in entry.items() if isinstance(value, torch.Tensor) and value.dim() == 0}
-    return {key: value.clone() if key in is_view else value for key, value in entry.items()}
 
 
 def as_step(optimizer: torch.optim.Optimizer, work: Callable[[], Any]) -> Any:

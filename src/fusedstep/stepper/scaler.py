@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
 
 import torch
 
@@ -64,11 +63,9 @@ class Scaler:
         if all(conclusion.is_known for conclusion in conclusions):
             return
         outcomes = [outcome for conclusion in conclusions for outcome in conclusion.outcomes]
-        device = outcomes[0].plan.device
-        overflowed = reduce(torch.logical_or, [devices.move(outcome.nonfinite, device) for outcome in outcomes])
-        applied = reduce(torch.logical_or, [devices.move(outcome.applied, device) for outcome in outcomes])
-        scale = devices.constant(self.state.scale, device)
-        scale = scale.masked_fill(applied, self.state.after_update(self._policy).scale)
+        place = next(outcome.plan.place for outcome in outcomes if not outcome.plan.place.is_host)
+        applied, overflowed = place.any(o.applied for o in outcomes), place.any(o.nonfinite for o in outcomes)
+        scale = place.number(self.state.scale).masked_fill(applied, self.state.after_update(self._policy).scale)
         self._on_device = scale.masked_fill(overflowed, self.state.after_overflow(self._policy).scale)
 
 

@@ -295,7 +295,7 @@ class Stepper:
     # Closing it
 
     def _scaling(self, divisor: float | None) -> Scaling:
-        has_weight = None if divisor else torch.tensor(False, device=devices.CPU)
+        has_weight: torch.Tensor | bool | None = None if divisor else False
         if self._joined is not None:
             has_weight = self._joined.share > 0
         return Scaling(self._scaler.value(), divisor or 1.0, has_weight=has_weight)

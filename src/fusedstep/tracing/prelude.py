@@ -37,48 +37,36 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(
-    program: Program, inputs: Mapping[str, Column], rows: int, device: torch.device
-) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-    """The `rows` x `program.scalars` table that the kernel reads, and the new per-tensor state, both on `device`."""
-    on_host = devices.is_host(device)
+    program: Program, inputs: Mapping[str, Column], rows: int, place: devices.Place
+) -> tuple[torch.Tensor, dict[str, devices.Numbers]]:
+    """The `rows` x `program.scalars` table that the kernel reads, and the new per-tensor state, both at `place`."""
     known: dict[Value, Any] = {}
-
-    def there(x: Any) -> torch.Tensor:
-        return x if isinstance(x, torch.Tensor) else devices.upload(np.array(x), device)
-
     with np.errstate(all="ignore"):  # the side of a `where` that is not taken may divide by zero
         for node in program.prelude:
-            if node.op in ("input", "constant"):
+            if not node.args:
                 x = inputs[str(node.detail)] if node.op == "input" else node.detail
-                known[node] = x if isinstance(x, torch.Tensor) and not on_host else np.asarray(x, np.float64)
+                known[node] = x if isinstance(x, torch.Tensor) and not place.is_host else np.asarray(x, np.float64)
                 continue
             args = [known[arg] for arg in node.args]
-            library: Any = torch if any(isinstance(x, torch.Tensor) for x in args) else np
-            if library is torch:
-                args = [_operand(x, device) for x in args]
+            library: Any = np
+            if not place.is_host and any(isinstance(x, torch.Tensor) for x in args):
+                library, args = torch, list(map(place.put, args))
             known[node] = (OPERATORS.get(node.op) or getattr(library, node.op))(*args)
 
-    columns = [known[node] for node in program.scalars]
-    host = np.zeros((rows, len(columns)))
-    for k, column in enumerate(columns):
-        if not isinstance(column, torch.Tensor):
-            host[:, k] = column
-    table = devices.upload(host, device)
-    for k, column in enumerate(columns):
-        if isinstance(column, torch.Tensor):
-            table[:, k] = column
-    return table, {name: there(known[node]) for name, node in program.carried.items()}
+    table, late = np.zeros((rows, len(program.scalars))), {}
+    for k, node in enumerate(program.scalars):
+        if isinstance(known[node], torch.Tensor):
+            late[k] = known[node]
+        else:
+            table[:, k] = known[node]
+    uploaded = devices.upload(table, place.device)
+    for k, column in late.items():
+        uploaded[:, k] = column
+    return uploaded, {name: place.put(known[node]) for name, node in program.carried.items()}
 
 
 def number(value: Value) -> float:
     """A scalar expression of constants, worked out."""
     trace = Trace()
     trace.carry("result", value)
-    return evaluate(trace.finish(), {}, 1, devices.CPU)[1]["result"].item()
-
-
-def _operand(x: Any, device: torch.device) -> torch.Tensor:
-    if isinstance(x, torch.Tensor):
-        return x
-    x = np.array(x)
-    return devices.upload(x, device) if x.ndim else devices.constant(x.item(), device)
+    return float(evaluate(trace.finish(), {}, 1, devices.HOST)[1]["result"])

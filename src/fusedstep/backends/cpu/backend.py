@@ -39,8 +39,9 @@ class _Launch:
         names = base.array_order(program)[1:]
         self._table = np.array(
             [
-                [o.columns, row_index, o.by_row, 0, *(o.arrays[name].data_ptr() for name in names)]
-                for o, row_index in zip(operands, base.addresses(self._row_indices), strict=True)
+                [o.columns, 0 if o.row_index is None else o.row_index.data_ptr(), o.by_row, 0]
+                + [o.arrays[name].data_ptr() for name in names]
+                for o in operands
             ],
             np.int64,
         )
@@ -52,7 +53,7 @@ class _Launch:
 
     def __call__(self, gradients: Gradients, scalars: torch.Tensor) -> torch.Tensor:
         kinds = [total.kind for total in self._program.totals]
-        self._table[:, len(source.TABLE)] = base.addresses(gradients)
+        self._table[:, len(source.TABLE)] = gradients.addresses
         partials = np.zeros((len(self._items), len(kinds)))
         pointers = (self._items.ctypes.data, self._table.ctypes.data, scalars.data_ptr(), partials.ctypes.data)
         job = np.array([0, len(self._items), *pointers], np.int64)

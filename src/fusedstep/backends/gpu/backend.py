@@ -72,7 +72,7 @@ class _Launch:
         device, operands, chunks = self._device, len(self._table), len(self._owners)
         if not chunks:
             return torch.zeros(operands, len(self._kinds), dtype=torch.float64, device=device)
-        addresses = devices.upload(np.array(base.addresses(gradients), np.int64), device)
+        addresses = devices.upload(gradients.addresses, device)
         partials = torch.empty(chunks, len(self._kinds), dtype=torch.float64, device=device)
         totals = torch.empty(operands, len(self._kinds), dtype=torch.float64, device=device)
         with self._launching():

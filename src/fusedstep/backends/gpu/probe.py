@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from fusedstep import devices
-from fusedstep.backends.base import Backend, Operand
+from fusedstep.backends.base import Backend, Gradients, Operand
 from fusedstep.backends.portable import TorchBackend
 from fusedstep.tracing.program import GRADIENT, Array, Program
 from fusedstep.tracing.value import BLOCK
@@ -41,7 +41,7 @@ def _run(backend: Backend, program: Program, device: torch.device) -> list[torch
         operands.append(Operand(arrays, rows, columns))
     scalars = 0.25 + 0.5 * _uniform(len(operands) * len(program.scalars), generator).double()
     scalars = devices.move(scalars.view(len(operands), len(program.scalars)), device)
-    results = [backend.prepare(program, operands, device)(gradients, scalars)]
+    results = [backend.prepare(program, operands, device)(Gradients.of(gradients), scalars)]
     results += [array for operand in operands for array in operand.arrays.values()]
     return [_on_host(result) for result in results if result.numel()]
 
