@@ -49,4 +49,10 @@ def choice(name: str, value: object, valid: Collection[str]) -> str:
 
 def nearest(word: str, valid: Iterable[str], cutoff: float = 0.0) -> str | None:
     """The valid word most like `word`, if one is at least `cutoff` (0 to 1) alike."""
-    return next(iter(difflib.get_close_matches(word.lower(), list(valid), 1, cutoff)), None)
+    word = word.lower()
+
+    def likeness(candidate: str) -> float:
+        matcher = difflib.SequenceMatcher(None, candidate, word)
+        return matcher.ratio() + matcher.quick_ratio()  # the second forgives swapped letters
+
+    return max(difflib.get_close_matches(word, list(valid), 5, cutoff), key=likeness, default=None)

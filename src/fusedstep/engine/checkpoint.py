@@ -34,8 +34,8 @@ def finish_saving(owner: Loader, saved: dict[str, Any]) -> None:
     record = owner._engine.current_progress(owner.param_groups)
     for group, packed in zip(owner.param_groups, saved["param_groups"], strict=True):
         for index, param in zip(packed["params"], group["params"], strict=True):
-            if owner.state.get(param):
-                saved["state"][index] = entries.export(owner.state[param], param)
+            if owner._engine.state.get(param):
+                saved["state"][index] = entries.export(owner._engine.state[param], param)
         for key in packed.keys() & (set(SETTINGS) - owner.defaults.keys()):  # ZeroRedundancyOptimizer put them there
             del packed[key]
         packed.update({key: _plain(value) for key, value in packed.items()})
@@ -101,8 +101,8 @@ def prepare_loading(owner: Loader, saved: Any) -> Callable[[], None]:
         for live, values in zip(owner.param_groups, merged, strict=True):
             live.clear()
             live.update(values | {progress.KEY: record})
-        owner.state.clear()
-        owner.state.update(state)
+        owner._engine.state.clear()
+        owner._engine.state.update(state)
         engine.progress, engine.failure = record, None
         engine.plans.clear()
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 
-from fusedstep.engine import progress
+from fusedstep.engine import pool, progress
 from fusedstep.engine.options import GroupOptions, Settings
 from fusedstep.engine.progress import Progress
 from fusedstep.engine.roster import Roster
@@ -24,12 +25,14 @@ class Engine:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.state: defaultdict[torch.Tensor, Any] = defaultdict(dict)
         self.progress = progress.start(settings.seed)
         self.report: StepReport | None = None
         self.plans: dict[int | None, Plan] = {}  # None: all parameters; a place: that one, inside backward
         self.pending: Callable[[], object] | None = None  # books the last step, once its verdict has reached the host
         self.failure: DivergedError | None = None
         self.delegate: Callable[[bool], None] | None = None  # told the verdict, it updates in place of the kernels
+        self.epoch: int | None = None  # counts changes to the state's structure; None if others can make them too
         self.in_hooks = False
         self.view: str | None = None  # the context that has replaced the weights
         self._model_names: Mapping[int, str] = {}
@@ -37,18 +40,24 @@ class Engine:
         self._warned: set[str] = set()
         self._warnings: list[str] = []
 
-    def __getstate__(self) -> tuple[Settings, Progress]:
+    def __getstate__(self) -> tuple[Settings, Progress, list[tuple[torch.Tensor, Any]]]:
         self.settle()
-        return self.settings, self.progress
+        state = [(param, {k: pool.detached(v) for k, v in entry.items()}) for param, entry in self.state.items()]
+        return self.settings, self.progress, state
 
-    def __setstate__(self, state: tuple[Settings, Progress]) -> None:
-        Engine.__init__(self, state[0])
-        self.progress = state[1]
+    def __setstate__(self, saved: tuple[Settings, Progress, list[tuple[torch.Tensor, Any]]]) -> None:
+        Engine.__init__(self, saved[0])
+        self.progress = saved[1]
+        self.state.update(saved[2])
 
     def settle(self) -> None:
         pending, self.pending = self.pending, None
         if pending is not None:
             pending()
+
+    def note_change(self) -> None:
+        if self.epoch is not None:
+            self.epoch += 1
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -84,9 +93,6 @@ class Owner(Protocol):
     @property
     def param_groups(self) -> list[dict[str, Any]]: ...
 
-    @property
-    def state(self) -> MutableMapping[torch.Tensor, Any]: ...
-
     def _options(self, group: dict[str, Any]) -> GroupOptions: ...
 
 
@@ -111,8 +117,8 @@ class Survey:
         options = [owner._options(group) for group in groups]
         factor = engine.settings.factor(record["step"] + 1)
         statics, rates = [group.static() for group in options], [group.lr * factor for group in options]
-        is_empty = not any(owner.state.values())
-        return cls(engine, owner.state, engine.roster(groups), options, statics, rates, record, is_empty)
+        is_empty = not any(engine.state.values())
+        return cls(engine, engine.state, engine.roster(groups), options, statics, rates, record, is_empty)
 
     def shown_rates(self) -> list[float]:
         """The rates with a rule's own schedule in them."""

@@ -55,42 +55,48 @@ class Fingerprint:
 
     It holds no large tensor, so moving a model or its state to another device frees the memory at once. The price is
     a full comparison for each. A small array it does hold, memory and all: no other can then come to have its address.
+    And while nobody but the engine has had access to the state, the small arrays need no look at all.
     """
 
     def __init__(self, params: list[torch.Tensor], state: Mapping[Any, Any], arrays: Iterable[Iterable[str]]) -> None:
         """`arrays` has, for each parameter, the keys of its state that matter."""
         self._params = params
-        self._keys, self._all_entries = list(state), list(state.values())
+        walked = state if len(state) <= 4 * len(params) else {}
+        self._keys, self._all_entries = list(walked), list(walked.values())
         self._entries = [state[param] for param in params]
         self._names = list(chain.from_iterable(self._entries))
         values = self._values()
         matters = [name in keys for entry, keys in zip(self._entries, map(set, arrays), strict=True) for name in entry]
         self._is_small = [m and pool.is_small(value) for m, value in zip(matters, values, strict=True)]
-        self._large = [k for k, (m, small) in enumerate(zip(matters, self._is_small, strict=True)) if m and not small]
+        places = [(entry, name) for entry in self._entries for name in entry]
+        self._large = [place for place, m, small in zip(places, matters, self._is_small, strict=True) if m and not small]
+        self._is_plain = not any(map(shards.is_distributed, params))
+        self._epoch: int | None = None
         self._small = list(compress(values, self._is_small))
         self._storages = [value.untyped_storage() for value in self._small]
         self._small_addresses = list(map(_address, self._small))
         self._counters = list({id(v if v._base is None else v._base): v for v in self._small}.values())
-        loose = self._loose(values)
+        loose = self._loose()
         self._addresses, self._looks = list(map(_address, loose)), list(map(Look.of, loose))
         self._shortcut = Shortcut(loose)
 
     def _values(self) -> list[Any]:
         return list(chain.from_iterable(map(dict.values, self._entries)))
 
-    def _loose(self, values: list[Any]) -> list[torch.Tensor]:
-        return shards.all_local(self._params + [values[k] for k in self._large])
+    def _loose(self) -> list[torch.Tensor]:
+        tensors = self._params + [entry[name] for entry, name in self._large]
+        return tensors if self._is_plain else shards.all_local(tensors)
 
-    def check(self, state: Mapping[Any, Any]) -> list[torch.Tensor] | None:
-        """None if anything has changed. Otherwise, tensors that between them have every version counter of the state."""
-        if not self._has_the_entries(state) or list(chain.from_iterable(self._entries)) != self._names:
-            return None
-        values = self._values()
-        if not all(map(is_, compress(values, self._is_small), self._small)):
-            return None
-        loose = self._loose(values)
+    def check(self, state: Mapping[Any, Any], epoch: int | None) -> list[torch.Tensor] | None:
+        """None if anything has changed. Otherwise, tensors that between them have all version counters of the state.
+
+        `epoch` is the engine's count of its own changes to the state, or None if others may have made some.
+        """
         try:
-            if list(map(_address, self._small)) != self._small_addresses or list(map(_address, loose)) != self._addresses:
+            if (epoch is None or epoch != self._epoch) and not self._has_the_state(state):
+                return None
+            loose = self._loose()
+            if list(map(_address, loose)) != self._addresses:
                 return None
         except (TypeError, RuntimeError):  # something that is no dense tensor has been put into the state
             return None
@@ -98,11 +104,20 @@ class Fingerprint:
             if list(map(Look.of, loose)) != self._looks:
                 return None
             self._shortcut = Shortcut(loose)
+        self._epoch = epoch
         return self._counters + loose[len(self._params) :]
+
+    def _has_the_state(self, state: Mapping[Any, Any]) -> bool:
+        return (
+            self._has_the_entries(state)
+            and list(chain.from_iterable(self._entries)) == self._names
+            and all(map(is_, compress(self._values(), self._is_small), self._small))
+            and list(map(_address, self._small)) == self._small_addresses
+        )
 
     def _has_the_entries(self, state: Mapping[Any, Any]) -> bool:
         """Looking a tensor up calls its Python `__hash__`, so for many it is quicker to walk the whole mapping."""
-        if len(state) == len(self._keys) <= 4 * len(self._params):
-            if all(map(is_, state, self._keys)) and all(map(is_, state.values(), self._all_entries)):
-                return True
+        walks = len(state) == len(self._keys) >= len(self._params)
+        if walks and all(map(is_, state, self._keys)) and all(map(is_, state.values(), self._all_entries)):
+            return True
         return all(map(is_, map(state.get, self._params), self._entries))

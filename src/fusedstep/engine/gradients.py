@@ -23,7 +23,7 @@ class Familiar:
     """Recognises gradients like some that needed no conversion and have passed a plan's checks."""
 
     roster: Roster
-    present: bytes
+    present: np.ndarray
     shortcut: Shortcut
 
 
@@ -34,10 +34,14 @@ class Gradients:
         self._roster = roster
         self.tensors: list[Any] = given
         self.rows: dict[int, torch.Tensor] = {}
-        found = self._found()
-        self.present = np.ones(len(given), bool) if len(found) == len(given) else np.array([g is not None for g in given])
-        alike = familiar is not None and familiar.roster is roster and familiar.present == self.present.tobytes()
-        self.recognised_by = familiar if familiar and alike and familiar.shortcut.recognises(found) else None
+        self.recognised_by: Familiar | None
+        familiar = familiar if familiar is not None and familiar.roster is roster else None
+        if familiar is not None and familiar.shortcut.recognises(given):  # then none is missing
+            found, self.present, self.recognised_by = self.tensors, familiar.present, familiar
+        else:
+            found, self.present = self._found(), np.array([gradient is not None for gradient in given], bool)
+            alike = familiar is not None and np.array_equal(familiar.present, self.present)
+            self.recognised_by = familiar if familiar and alike and familiar.shortcut.recognises(found) else None
         self._as_given = self.recognised_by is not None or (roster.is_plain and set(map(_kind, found)) <= _ORDINARY)
         if not self._as_given:
             for i in np.flatnonzero(self.present).tolist():
@@ -50,7 +54,7 @@ class Gradients:
         return [gradient for gradient in self.tensors if gradient is not None]
 
     def remember(self) -> Familiar | None:
-        return Familiar(self._roster, self.present.tobytes(), Shortcut(self._found())) if self._as_given else None
+        return Familiar(self._roster, self.present, Shortcut(self._found())) if self._as_given else None
 
     def look(self, i: int) -> Look:
         return Look.of_rows(self.tensors[i]) if i in self.rows else Look.of(self.tensors[i])

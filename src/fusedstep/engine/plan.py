@@ -153,6 +153,7 @@ class Plan:
 
     def _publish(self, survey: Survey, staged: dict[int, entries.Entry]) -> None:
         """Each count, and each per-tensor moment, becomes a view of one vector that a step updates at once."""
+        survey.engine.note_change()
         size = len(self.roster.params)
         self.counts = np.zeros(size, np.int64)
         self.carried: dict[str, devices.Numbers] = {}
@@ -190,7 +191,7 @@ class Plan:
             if not all(i in self._slots and gradients.look(i) == self._slots[i].gradient for i in places):
                 return None
             self.familiar = gradients.remember()
-        return self._fingerprint.check(survey.state)
+        return self._fingerprint.check(survey.state, survey.engine.epoch)
 
     def protect(self, survey: Survey, gradients: Gradients) -> bool:
         """Copies each gradient that lies in memory which the step writes. Returns whether there was one."""
@@ -231,6 +232,7 @@ class Plan:
         """Takes back the state that was made for a step which did not happen."""
         for param in self.created:
             survey.state.pop(param, None)
+            survey.engine.note_change()
         self.created = []
 
 

@@ -37,5 +37,5 @@ def pack(places: Iterable[tuple[dict[str, Any], str]]) -> None:
 
 
 def detached(value: Any) -> Any:
-    """A copy of a small view, for saving: `torch.save` and pickle would write its whole buffer."""
-    return value.clone() if is_small(value) and value.untyped_storage().nbytes() > value.nbytes else value
+    """A copy if it is small, for saving: of a view, `torch.save` and pickle would write the whole buffer."""
+    return value.clone() if is_small(value) else value

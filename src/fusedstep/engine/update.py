@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import torch
@@ -106,14 +107,14 @@ class Update:
                 counts.copy_(ready.row_counts) if rows is None else counts.index_copy_(0, rows, ready.row_counts)
         if not self._skipped:
             params, present = plan.roster.params, work.gradients.present
-            mark_written(params if present.all() else [params[i] for i in np.flatnonzero(present)])
+            mark_written(params if present.all() else list(compress(params, present)), plan.roster.is_plain)
             torch.autograd.graph.increment_version(work.state_arrays)
         return None if squares is None else squares**0.5
 
 
-def mark_written(params: list[torch.Tensor]) -> None:
+def mark_written(params: list[torch.Tensor], is_plain: bool = False) -> None:
     """Tells autograd and autocast, which cannot see a kernel's writes."""
     torch.autograd.graph.increment_version(params)
-    if (local := shards.all_local(params)) is not params:
-        torch.autograd.graph.increment_version(local)
+    if not is_plain:  # a DTensor and its shard have a counter each
+        torch.autograd.graph.increment_version(shards.all_local(params))
     torch.clear_autocast_cache()

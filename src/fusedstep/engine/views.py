@@ -25,7 +25,7 @@ def master(owner: Owner, param: torch.Tensor) -> torch.Tensor:
     name = roster.names[roster.by_id[id(param)]]
     check_weight(name, param)
     with torch.no_grad():
-        return entries.Adopter(name, param, owner.state.get(param, {})).master()
+        return entries.Adopter(name, param, owner._engine.state.get(param, {})).master()
 
 
 def predicted(owner: Owner, steps: float) -> contextlib.AbstractContextManager[None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -12,7 +13,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from fusedstep import backends, checks, clip
-from fusedstep.engine import checkpoint, interrupts, pool, progress, step, views
+from fusedstep.engine import checkpoint, interrupts, progress, step, views
 from fusedstep.engine.core import Engine
 from fusedstep.engine.decide import Scaling
 from fusedstep.engine.entries import Entry
@@ -71,6 +72,17 @@ class Optimizer(torch.optim.Optimizer):
         self._options(defaults)
         super().__init__(params, defaults)
         backends.require(self._engine.settings.backend, set())
+        self._engine.epoch = 0
+
+    @property
+    def state(self) -> defaultdict[torch.Tensor, Any]:
+        """As in torch, and free to edit. Whoever reads it may keep a part, so from then on each step checks all of it."""
+        self._engine.epoch = None
+        return self._engine.state
+
+    @state.setter
+    def state(self, state: defaultdict[torch.Tensor, Any]) -> None:
+        self._engine.epoch, self._engine.state = None, state
 
     def _rule(self, group: Group) -> Rule:
         raise NotImplementedError
@@ -198,9 +210,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         self._engine.settle()
+        has_hooks = self._optimizer_state_dict_pre_hooks or self._optimizer_state_dict_post_hooks
+        epoch = None if has_hooks else self._engine.epoch  # small arrays are saved as copies, so none gets out
         # Our format is made by a hook of its own, so that the user's hooks see the finished result.
         with self.register_state_dict_post_hook(checkpoint.finish_saving, prepend=True):  # type: ignore[arg-type]
-            return super().state_dict()
+            saved = super().state_dict()
+        self._engine.epoch = epoch
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint of fusedstep's or of torch's. One that does not fit is refused, with nothing changed."""
@@ -222,10 +238,12 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._engine.settle()
-        state = super().__getstate__() | {"_engine": self._engine}
-        state["state"] = self.state.copy()
-        state["state"].update({p: {k: pool.detached(v) for k, v in entry.items()} for p, entry in self.state.items()})
-        return state
+        return {"defaults": self.defaults, "param_groups": self.param_groups, "_engine": self._engine}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({key: value for key, value in state.items() if key != "state"})
+        if "state" in state:  # torch's own load_state_dict was called on this object
+            self.state = state["state"]
 
 
 def as_step(optimizer: torch.optim.Optimizer, work: Callable[[], Any]) -> Any:

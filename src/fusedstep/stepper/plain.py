@@ -34,7 +34,6 @@ class Plain:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
-        self.state: dict[torch.Tensor, Any] = {}
         self._engine = Engine(Settings())
 
     @property

@@ -15,7 +15,7 @@ from fusedstep.tracing.program import Program
 CHUNK = 65536
 """Elements in a work item, at most. Items do not depend on the number of threads, so neither do the sums."""
 
-_WORTH_THREADS = 32768
+_TASK = 32768  # elements that a thread takes at a time, about
 
 
 class NumbaBackend:
@@ -49,21 +49,25 @@ class _Launch:
         self._items, counts = _items(rows, columns)
         self._filled = np.flatnonzero(counts)
         self._starts = (np.cumsum(counts) - counts)[self._filled]
-        self._threaded = len(self._items) > 1 and rows @ columns >= _WORTH_THREADS
+        _, first_row, end_row, first_column, end_column = self._items.T
+        sizes = (end_row - first_row) * (end_column - first_column)
+        _, firsts = np.unique((np.cumsum(sizes) - sizes) // _TASK, return_index=True)
+        self._tasks = np.append(firsts, len(sizes)).astype(np.int64)
+        self._partials = np.zeros((len(self._items), len(program.totals)))
+        records = (self._tasks, self._items, self._table, self._partials)
+        self._job = np.array([0, len(firsts), *(record.ctypes.data for record in records), 0], np.int64)
+        self._job_address = self._job.ctypes.data
 
     def __call__(self, gradients: Gradients, scalars: torch.Tensor) -> torch.Tensor:
-        kinds = [total.kind for total in self._program.totals]
         self._table[:, len(source.TABLE)] = gradients.addresses
-        partials = np.zeros((len(self._items), len(kinds)))
-        pointers = (self._items.ctypes.data, self._table.ctypes.data, scalars.data_ptr(), partials.ctypes.data)
-        job = np.array([0, len(self._items), *pointers], np.int64)
-        threads.run(self._kernel.address, job.ctypes.data, torch.get_num_threads() if self._threaded else 1)
+        self._partials.fill(0)
+        self._job[0], self._job[-1] = 0, scalars.data_ptr()
+        threads.run(self._kernel.address, self._job_address, torch.get_num_threads() if len(self._tasks) > 2 else 1)
 
-        totals = np.zeros((len(self._table), len(kinds)))
-        with np.errstate(all="ignore"):
-            for k, kind in enumerate(kinds):
-                fold = np.add if kind == "sum" else np.maximum
-                totals[self._filled, k] = fold.reduceat(partials[:, k], self._starts)
+        totals = np.zeros((len(self._table), len(self._program.totals)))
+        for k, total in enumerate(self._program.totals):
+            fold = np.add if total.kind == "sum" else np.maximum
+            totals[self._filled, k] = fold.reduceat(self._partials[:, k], self._starts)
         return torch.from_numpy(totals)
 
 

@@ -1,8 +1,8 @@
 """Prints a program as LLVM IR.
 
 The vectors are explicit, so nothing rests on an auto-vectoriser, and no fast-math flag is set, so the order of
-operations is the program's. `span` runs the program over a stretch of elements. `work` takes items from a shared
-counter, and passes a row's last, short vector through zeroed copies on the stack, so that no load or store is partial.
+operations is the program's. `span` runs the program over a stretch of elements. `work` takes tasks, which are runs
+of items, from a shared counter. It passes a row's last, short vector through zeroed copies on the stack, so that no load or store is partial.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ import struct
 import torch
 
 from fusedstep.backends.base import array_order
-from fusedstep.tracing.program import Program
+from fusedstep.tracing.program import Array, Program
 from fusedstep.tracing.value import BLOCK, Level, Value
 
-JOB = ("next", "count", "items", "table", "scalars", "totals")
+JOB = ("next", "count", "tasks", "items", "table", "totals", "scalars")
 ITEM = ("operand", "first_row", "end_row", "first_column", "end_column")
 TABLE = ("columns", "row_index", "by_row")
 """The int64 records that `work` reads. A table row goes on with the addresses, in `array_order`."""
@@ -26,6 +26,7 @@ _INTEGER_OPS = {"shr": "ashr", "lt": "icmp slt", "eq": "icmp eq"}
 _INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "exp": "exp", "log": "log"}
 _CASTS = {("f32", "f64"): "fpext", ("f64", "f32"): "fptrunc", ("i32", "f32"): "sitofp", ("f32", "i32"): "fptosi"}
 _DEFAULT_MXCSR = 0x1F80
+_CACHE_LINE, _AHEAD = 64, 2048  # bytes
 
 
 def module(program: Program, x86: bool) -> str:
@@ -144,6 +145,7 @@ class _Span:
             return self._emit(narrow.get(node.type, "fcmp one double {}, 0.0").format(x), self._entry)
         if node.op == "load":
             pointer, stored = self._address(str(node.detail))
+            self._prefetch(pointer, self.program.arrays[str(node.detail)])
             x, result = (
                 self._emit(f"load {stored}, ptr {pointer}, align 1"),
                 self._shaped(_TYPES[node.type], node.level),
@@ -154,6 +156,13 @@ class _Span:
         offset = self._emit("add i64 %first, %i" if node.op == "index" else "sub i64 %n, %i")
         offsets = self._splat(self._emit(f"trunc i64 {offset} to i32"), "i32")
         return self._emit(f"{'add' if node.op == 'index' else 'icmp slt'} {integers} {lanes}, {offsets}")
+
+    def _prefetch(self, pointer: str, array: Array) -> None:
+        """The hardware's own prefetching starts afresh at each page."""
+        size = array.dtype.itemsize
+        for offset in () if array.per_block else range(0, self.width * size, _CACHE_LINE):
+            ahead = self._emit(f"getelementptr i8, ptr {pointer}, i64 {_AHEAD + offset}")
+            self._loop.append(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 3, i32 1)")
 
     def _store(self, name: str, value: Value) -> None:
         pointer, stored = self._address(name)
@@ -264,10 +273,18 @@ entry:
   %totals_at = inttoptr i64 %totals to ptr
   br label %take
 take:
-  %mine = atomicrmw add ptr %job, i64 1 monotonic
-  %any = icmp slt i64 %mine, %count
-  br i1 %any, label %open, label %done
+  %task = atomicrmw add ptr %job, i64 1 monotonic
+  %any = icmp slt i64 %task, %count
+  br i1 %any, label %begin_task, label %done
+begin_task:
+  %tasks_at = inttoptr i64 %tasks to ptr
+  %first_item.at = getelementptr i64, ptr %tasks_at, i64 %task
+  %first_item = load i64, ptr %first_item.at
+  %end_item.at = getelementptr i64, ptr %first_item.at, i64 1
+  %end_item = load i64, ptr %end_item.at
+  br label %open
 open:
+  %mine = phi i64 [%first_item, %begin_task], [%next_item, %end_of_item]
   %item = getelementptr [{item_size} x i64], ptr %items_at, i64 %mine
   {item}
   %entry_at = getelementptr [{table_size} x i64], ptr %table_at, i64 %operand
@@ -280,7 +297,7 @@ open:
   %padded = add i64 %columns, {last_in_block}
   %blocks_a_row = udiv i64 %padded, {block}
   %absent = icmp eq i64 %address0, 0
-  br i1 %absent, label %take, label %begin_row
+  br i1 %absent, label %end_of_item, label %begin_row
 begin_row:
   %row = phi i64 [%first_row, %open], [%next_row, %end_of_row]
   %direct = icmp eq i64 %row_index, 0
@@ -320,7 +337,11 @@ run_rest:
 end_of_row:
   %next_row = add i64 %row, 1
   %more_rows = icmp slt i64 %next_row, %end_row
-  br i1 %more_rows, label %begin_row, label %take
+  br i1 %more_rows, label %begin_row, label %end_of_item
+end_of_item:
+  %next_item = add i64 %mine, 1
+  %more_items = icmp slt i64 %next_item, %end_item
+  br i1 %more_items, label %open, label %take
 done:
   {restore_mode}
   ret void
@@ -328,6 +349,7 @@ done:
 """
 
 _DECLARATIONS = """
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 declare void @llvm.x86.sse.stmxcsr(ptr)
