@@ -1,0 +1,38 @@
+"""The `fusedstep` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import NoReturn
+
+from fusedstep.cli import bench, demo
+
+_INTERRUPTED = 130  # as shells report SIGINT
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="fusedstep", description="Try fusedstep, and measure it, on this machine.")
+    parser.add_argument("--version", action="version", version=f"fusedstep {metadata.version('fusedstep')}")
+    commands = parser.add_subparsers(title="commands", required=True)
+    for name, module, summary in [
+        ("demo", demo, "train a small byte-level transformer on a text"),
+        ("bench", bench, "time the step beside torch's"),
+    ]:
+        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        status: int = args.run(args)
+    except KeyboardInterrupt:
+        print("fusedstep: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    return status

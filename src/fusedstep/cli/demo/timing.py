@@ -1,0 +1,75 @@
+"""Times the demo's step beside torch's, on copies of its model."""
+
+from __future__ import annotations
+
+import inspect
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from fusedstep.cli.bench.torch_peers import masters_of, through_masters
+from fusedstep.cli.demo.corpus import Corpus
+from fusedstep.cli.demo.model import next_byte_loss
+from fusedstep.cli.demo.ranks import Ranks
+from fusedstep.cli.demo.recipe import CLIP, Recipe
+
+_WARM_UP = 2  # rounds
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Medians, in seconds."""
+
+    ours: float
+    theirs: float
+    gradients: float  # forward and backward
+    peer: str
+    backends: tuple[str, ...]  # none if the spec named one of torch's own classes
+
+
+def measure(recipe: Recipe, corpus: Corpus, ranks: Ranks, rounds: int) -> Timing:
+    """The two take turns, and each step follows a backward, so it finds the caches as it does in training."""
+    models = [ranks.wrap(recipe.model()) for _ in range(2)]
+    optimizer = recipe.build_optimizer(models[0])
+    peer, peer_step = _peer(models[1], optimizer)
+    gradients: list[float] = []
+    steps: tuple[list[float], list[float]] = [], []
+    for index in range(_WARM_UP + rounds):
+        rows = ranks.share(corpus.batch(recipe.seed, index))
+        for model, step, seconds in zip(models, (optimizer.step, peer_step), steps, strict=True):
+            model.zero_grad()
+            start = time.perf_counter()
+            next_byte_loss(model, rows).backward()
+            middle = time.perf_counter()
+            step()
+            if index >= _WARM_UP:
+                seconds.append(time.perf_counter() - middle)
+                gradients.append(middle - start)
+    ours, theirs = map(statistics.median, steps)
+    backends = getattr(getattr(optimizer, "report", None), "backends", ())
+    return Timing(ours, theirs, statistics.median(gradients), peer, backends)
+
+
+def _peer(model: nn.Module, ours: torch.optim.Optimizer) -> tuple[str, Callable[[], None]]:
+    """Clipping and torch's class of the same name, or else AdamW: fused where it can be, and on fp32 masters."""
+    cls = getattr(torch.optim, type(ours).__name__, torch.optim.AdamW)
+    arguments = inspect.signature(cls).parameters
+    shared = (arguments.keys() & ours.defaults.keys()) - {"fused", "foreach"}
+    options = {key: ours.defaults[key] for key in shared} if cls.__name__ == type(ours).__name__ else {}
+    form = "fused" if "fused" in arguments else "foreach"
+    params: list[torch.Tensor] = list(model.parameters())
+    masters = params if params[0].dtype is torch.float32 else masters_of(params)
+    optimizer = cls(masters, **options, **{form: True})
+
+    def update() -> None:
+        nn.utils.clip_grad_norm_(masters, CLIP)
+        optimizer.step()
+
+    name = f"clip_grad_norm_ + {cls.__name__}({form}=True)"
+    if masters is params:
+        return name, update
+    return f"{name} on fp32 masters", lambda: through_masters(params, masters, update)
