@@ -86,6 +86,9 @@ class Place:
         """One float64."""
         return self.put(x.reshape(()).double() if isinstance(x, torch.Tensor) else float(x))
 
+    def vector(self, numbers: list[Numbers]) -> Numbers:
+        return np.array(numbers, np.float64) if self.is_host else torch.stack(numbers)
+
     def any(self, flags: Iterable[Numbers]) -> Numbers:
         return functools.reduce(operator.or_, map(self.put, flags))
 

@@ -65,7 +65,7 @@ def decide(work: Work, figures: Numbers, scaling: Scaling) -> Verdict:
     if scaling.overflowed is not None:
         risk = xp.where(place.number(scaling.overflowed) != 0, math.inf, risk)
     if settings.norm_group is not None:
-        gathered = ranks.gather(xp.stack([any_gradient, risk, l2_norm, grad_norm]), settings.norm_group, place)
+        gathered = ranks.gather(place.vector([any_gradient, risk, l2_norm, grad_norm]), settings.norm_group, place)
         any_gradient, risk, l2_norm, grad_norm = ranks.join(gathered, (math.inf, math.inf, 2, settings.p), place)
 
     if isinstance(kind, clip.GlobalNorm) and kind.limit < math.inf:

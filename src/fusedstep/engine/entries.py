@@ -11,6 +11,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
 from fusedstep import backends, checks, devices, programs
@@ -32,7 +33,8 @@ _SCALES = "_scales"
 
 def run(program: Program, operand: Operand, inputs: Mapping[str, prelude.Column] | None = None) -> None:
     """Runs a program that takes no gradient over one operand."""
-    scalars, _ = prelude.evaluate(program, inputs or {}, operand.rows if operand.by_row else 1, devices.HOST)
+    with np.errstate(all="ignore"):
+        scalars, _ = prelude.evaluate(program, inputs or {}, operand.rows if operand.by_row else 1, devices.HOST)
     device = next(iter(operand.arrays.values())).device
     backends.TORCH.prepare(program, [operand], device)(base.Gradients.of([None]), scalars)
 

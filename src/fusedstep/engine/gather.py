@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from operator import attrgetter
 
 import torch
@@ -26,7 +27,7 @@ class Work:
     state_arrays: list[torch.Tensor]
     backends: set[str] = field(default_factory=set)  # those that have been given a launch
 
-    @property
+    @cached_property
     def batches(self) -> list[Batch]:
         """Those with a gradient."""
         return [batch for batch in self.plan.batches if self.gradients.present[batch.index].any()]

@@ -26,11 +26,12 @@ def measure(work: Work) -> Numbers:
     figures[0, : len(work.gradients.present)] = work.gradients.present
     table = plan.place.put(figures)
     for batch in work.batches:
-        table[1:, batch.placed_index] = _norms(work, batch, p)
+        for row, norms in enumerate(_norms(work, batch, p), 1):
+            table[row, batch.placed_index] = norms
     return plan.mesh.join(table, (math.inf, 2, math.inf, p))
 
 
-def _norms(work: Work, batch: Batch, p: float) -> Numbers:
+def _norms(work: Work, batch: Batch, p: float) -> tuple[Numbers, ...]:
     what = programs.Measurement(batch.recipe.gradient, devices.sum_type(batch.device), absolute=p == 1)
     peak, *sums = _totals(work, batch, what, {})
     other_power = p not in (1, 2, math.inf)
@@ -42,7 +43,7 @@ def _norms(work: Work, batch: Batch, p: float) -> Numbers:
         l2, other = sums[0] ** 0.5 * unit, sums[-1] ** (1 / p) * unit
     else:
         l2, other = sums[0] ** 0.5, sums[-1]
-    return work.plan.place.xp.stack([l2, peak, l2 if p == 2 else peak if p == math.inf else other])
+    return l2, peak, l2 if p == 2 else peak if p == math.inf else other
 
 
 def _may_leave_range(what: programs.Measurement, peak: Numbers) -> bool:

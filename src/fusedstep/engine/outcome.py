@@ -50,7 +50,7 @@ class Outcome:
         self.backends = work.backends
         self.applied, self.nonfinite = verdict.applied, verdict.nonfinite  # on the device
         xp = verdict.place.xp
-        head = xp.stack([getattr(verdict, name) for name in _Head._fields])
+        head = verdict.place.vector([getattr(verdict, name) for name in _Head._fields])
         self._verdict = devices.Readback(xp.concatenate([head, verdict.norms, verdict.faults]))
         self._stats: devices.Readback | None = None
 

@@ -65,15 +65,15 @@ def _has_repeats(dimensions: list[tuple[int, int]]) -> bool:
 
 
 class Ranges:
-    """The memory that a step writes, for a quick test of many gradients against it."""
+    """The memory that a step writes, and the null address, for a quick test of many gradients."""
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         spans = sorted((t.data_ptr(), t.data_ptr() + extent(t)) for t in tensors if t.numel())
-        self._starts, ends = np.array([(0, 0), *spans], np.int64).T
+        self._starts, ends = np.array([(-1, 1), *spans], np.int64).T.copy()
         self._reach = np.maximum.accumulate(ends)
 
     def may_overlap(self, starts: np.ndarray, extents: np.ndarray) -> np.ndarray:
-        last_before_the_end = np.searchsorted(self._starts, starts + extents) - 1
+        last_before_the_end = self._starts.searchsorted(starts + extents) - 1
         found: np.ndarray = (extents > 0) & (self._reach[last_before_the_end] > starts)
         return found
 

@@ -46,8 +46,10 @@ class Batch:
     launches: dict[Program, tuple[Backend, Launch]] = field(default_factory=dict)
 
     def finish(self, roster: Roster, place: devices.Place) -> None:
-        self.index = np.array(self.members)
-        self.placed_index = place.put(self.index)
+        first, last = self.members[0], self.members[-1]
+        is_run = last - first + 1 == len(self.members)
+        self.index: Any = slice(first, last + 1) if is_run else np.array(self.members)
+        self.placed_index = self.index if is_run else place.put(self.index)
         self.groups, self.group_of = np.unique([roster.groups[i] for i in self.members], return_inverse=True)
         self.places = np.array([roster.places[i] for i in self.members])
         self.first_elements = np.array([shards.first_element(roster.params[i]) for i in self.members])
@@ -196,11 +198,9 @@ class Plan:
     def protect(self, survey: Survey, gradients: Gradients) -> bool:
         """Copies each gradient that lies in memory which the step writes. Returns whether there was one."""
         starts = gradients.addresses
-        extents = self._extents * gradients.present
-        for i in np.flatnonzero((starts == 0) & (extents > 0)).tolist():
-            overlap.check_storage(f"the gradient of {self.roster.names[i]}", gradients.tensors[i])
         copied = False
-        for i in np.flatnonzero(self._ranges.may_overlap(starts, extents)).tolist():
+        for i in (self._ranges.may_overlap(starts, self._extents) & gradients.present).nonzero()[0].tolist():
+            overlap.check_storage(f"the gradient of {self.roster.names[i]}", gradients.tensors[i])
             if any(overlap.share_memory(gradients.tensors[i], array) for array in self._written(survey)):
                 gradients.copy(i)
                 copied = True

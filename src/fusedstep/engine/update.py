@@ -58,7 +58,8 @@ class Update:
         inputs: dict[str, prelude.Column] = dict(groups[0])
         if len(groups) > 1:
             inputs = {name: np.array([group[name] for group in groups])[batch.group_of] for name in inputs}
-        inputs["t"] = inputs["count"] = plan.counts[batch.index] + 1
+        counts = plan.counts[batch.index]
+        inputs["t"] = inputs["count"] = int(counts[0]) + 1 if (counts == counts[0]).all() else counts + 1
         clip_factors = verdict.clip_factors[batch.placed_index]
         inputs["factor"] = clip_factors * verdict.unscale
         inputs["applied"] = self._applied

@@ -35,38 +35,50 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 }
 """Operations that Python spells with a sign. Each of the others is the NumPy or torch function of its name."""
 
+# NumPy's `**` rounds single numbers and arrays differently, and a count may come as either.
+_FUNCTIONS = OPERATORS | {"pow": lambda x, y: x**y if isinstance(x, torch.Tensor) else np.power(x, y)}
+
 
 def evaluate(
     program: Program, inputs: Mapping[str, Column], rows: int, place: devices.Place
 ) -> tuple[torch.Tensor, dict[str, devices.Numbers]]:
-    """The `rows` x `program.scalars` table that the kernel reads, and the new per-tensor state, both at `place`."""
-    known: dict[Value, Any] = {}
-    with np.errstate(all="ignore"):  # the side of a `where` that is not taken may divide by zero
-        for node in program.prelude:
-            if not node.args:
-                x = inputs[str(node.detail)] if node.op == "input" else node.detail
-                known[node] = x if isinstance(x, torch.Tensor) and not place.is_host else np.asarray(x, np.float64)
-                continue
-            args = [known[arg] for arg in node.args]
-            library: Any = np
-            if not place.is_host and any(isinstance(x, torch.Tensor) for x in args):
-                library, args = torch, list(map(place.put, args))
-            known[node] = (OPERATORS.get(node.op) or getattr(library, node.op))(*args)
+    """The `rows` x `program.scalars` table that the kernel reads, and the new per-tensor state, both at `place`.
 
-    table, late = np.zeros((rows, len(program.scalars))), {}
-    for k, node in enumerate(program.scalars):
-        if isinstance(known[node], torch.Tensor):
-            late[k] = known[node]
-        else:
-            table[:, k] = known[node]
+    The side of a `where` that is not taken may divide by zero, so call this with NumPy's warnings off.
+    """
+    known: dict[Value, Any] = {}
+    for node in program.prelude:
+        if not node.args:
+            x: Any = inputs[str(node.detail)] if node.op == "input" else node.detail
+            known[node] = x if isinstance(x, torch.Tensor) and not place.is_host else _on_host(x)
+            continue
+        args = [known[arg] for arg in node.args]
+        library: Any = np
+        if not place.is_host and any(isinstance(x, torch.Tensor) for x in args):
+            library, args = torch, list(map(place.put, args))
+        known[node] = (_FUNCTIONS.get(node.op) or getattr(library, node.op))(*args)
+
+    columns = [known[node] for node in program.scalars]
+    table, late = np.empty((rows, len(columns))), {}
+    table[:] = [0 if isinstance(column, torch.Tensor) or column.ndim else column for column in columns]
+    for k, column in enumerate(columns):
+        if isinstance(column, torch.Tensor):
+            late[k] = column
+        elif column.ndim:
+            table[:, k] = column
     uploaded = devices.upload(table, place.device)
     for k, column in late.items():
         uploaded[:, k] = column
     return uploaded, {name: place.put(known[node]) for name, node in program.carried.items()}
 
 
+def _on_host(x: Any) -> Any:
+    return np.float64(x) if isinstance(x, float | int) else np.asarray(x, np.float64)
+
+
 def number(value: Value) -> float:
     """A scalar expression of constants, worked out."""
     trace = Trace()
     trace.carry("result", value)
-    return float(evaluate(trace.finish(), {}, 1, devices.HOST)[1]["result"])
+    with np.errstate(all="ignore"):
+        return float(evaluate(trace.finish(), {}, 1, devices.HOST)[1]["result"])

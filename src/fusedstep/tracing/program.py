@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -48,11 +49,11 @@ class Program:
     def uses(self, *ops: str) -> bool:
         return any(node.op in ops for node in self.body)
 
-    @property
+    @cached_property
     def has_blocks(self) -> bool:
         return any(array.per_block for array in self.arrays.values())
 
-    @property
+    @cached_property
     def inputs(self) -> list[str]:
         return [str(node.detail) for node in self.prelude if node.op == "input"]
 

@@ -64,6 +64,8 @@ class _Launch:
         self._job[0], self._job[-1] = 0, scalars.data_ptr()
         threads.run(self._kernel.address, self._job_address, torch.get_num_threads() if len(self._tasks) > 2 else 1)
 
+        if len(self._filled) == len(self._items) == len(self._table):  # an item each
+            return torch.from_numpy(self._partials.copy())
         totals = np.zeros((len(self._table), len(self._program.totals)))
         for k, total in enumerate(self._program.totals):
             fold = np.add if total.kind == "sum" else np.maximum
