@@ -1,0 +1,141 @@
+"""The adapter for Lightning. It imports neither `lightning` nor `pytorch_lightning`, and so serves both."""
+
+from __future__ import annotations
+
+import importlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fusedstep import checks, clip
+from fusedstep.integrations.link import Link, unwrap
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    Callback = LightningModule = object
+
+_MODULE = ".core.module"  # where either package defines LightningModule
+_ALGORITHMS: dict[str, type[clip.GlobalNorm | clip.Value]] = {"norm": clip.GlobalNorm, "value": clip.Value}
+
+
+class _Monitor(Callback):
+    """Counts and logs the steps. It is a callback because modules so often override these hooks without `super()`."""
+
+    def __init__(self) -> None:
+        # All by the optimizer's place in `trainer.optimizers`.
+        self._links: dict[int, Link] = {}
+        self._skips: Counter[int] = Counter()
+        self._unlogged: set[int] = set()
+        self.clipped: set[Link] = set()  # asked to clip since their last step began
+
+    def link(self, trainer: Trainer, optimizer: object) -> Link | None:
+        """The optimizer's link. None for another library's optimizer."""
+        ours, known = unwrap(optimizer), [unwrap(other) for other in trainer.optimizers]
+        if ours is None or ours not in known:
+            return None
+        place = known.index(ours)
+        if place not in self._links or self._links[place].optimizer is not ours:
+            self._links[place] = Link(ours, trainer.lightning_module)
+        return self._links[place]
+
+    def read_steps(self) -> None:
+        for place, link in self._links.items():
+            if link.read_step():
+                self._skips[place] += not link.applied
+                self._unlogged.add(place)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        if (link := self.link(trainer, optimizer)) is None:
+            return
+        self.read_steps()
+        link.expect_step()
+        # A request to clip holds for one step. Automatic optimization makes it after this hook, manual code before.
+        # It is withdrawn no sooner than here, so that Lightning has seen it, and left unscaling to the step.
+        if pl_module.automatic_optimization or link not in self.clipped:
+            link.hand_over(None)
+        self.clipped.discard(link)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        self.read_steps()
+        for place in () if trainer.barebones else sorted(self._unlogged):
+            suffix = f"/{place}" if len(trainer.optimizers) > 1 else ""
+            pl_module.log(f"grad_norm{suffix}", self._links[place].grad_norm)
+            pl_module.log(f"skipped_steps{suffix}", float(self._skips[place]))
+        self._unlogged.clear()
+
+    def on_train_end(self, *args: Any) -> None:
+        for link in self._links.values():
+            link.hand_over(None)
+        self._links, self._unlogged, self.clipped = {}, set(), set()
+
+    on_exception = on_train_end
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skipped_steps": dict(self._skips)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._skips = Counter(state_dict["skipped_steps"])
+
+
+def _lightning_bases(cls: type) -> list[type]:
+    return [base for base in cls.__mro__ if base.__module__.endswith(_MODULE) and base.__name__ == "LightningModule"]
+
+
+class FusedStepMixin(LightningModule):
+    """Leaves Lightning's clipping to the fused step, and holds per-step schedulers when a step is skipped.
+
+    List it first: `class Model(FusedStepMixin, LightningModule)`. It logs the true `grad_norm` and the count of
+    `skipped_steps`. Another library's optimizer is left to Lightning.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if any(cls.__mro__.index(base) < cls.__mro__.index(FusedStepMixin) for base in _lightning_bases(cls)):
+            raise TypeError(f"{cls.__name__} must list FusedStepMixin before LightningModule, which otherwise hides it")
+
+    def configure_callbacks(self) -> Sequence[Callback]:
+        others = super().configure_callbacks() or []
+        callbacks = list(others) if isinstance(others, Sequence) else [others]
+        if self._find_monitor() is None:  # a second fit keeps the first one's counts
+            # A trainer takes only callbacks of its own package.
+            package = importlib.import_module(_lightning_bases(type(self))[0].__module__.removesuffix(_MODULE))
+            callbacks.append(type("FusedStepMonitor", (_Monitor, package.Callback), {})())
+        return callbacks
+
+    def clip_gradients(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """Has the optimizer's next step clip. The gradients themselves are not changed."""
+        link = None if self.fabric else self._fused_monitor().link(self.trainer, optimizer)
+        if link is None:
+            super().clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+            return
+        limit = self.trainer.gradient_clip_val if gradient_clip_val is None else gradient_clip_val
+        algorithm = (gradient_clip_algorithm or self.trainer.gradient_clip_algorithm or "norm").lower()
+        kind = _ALGORITHMS[checks.choice("gradient_clip_algorithm", algorithm, _ALGORITHMS)]
+        link.hand_over(kind(limit) if limit else None, f"gradient_clip_val={limit}")
+        self._fused_monitor().clipped.add(link)
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any = None) -> None:
+        """Steps the scheduler, unless it follows the optimizer step by step and the last step was skipped."""
+        follows_steps = not self.automatic_optimization or any(
+            config.scheduler is scheduler and config.interval == "step" and config.frequency == 1
+            for config in self.trainer.lr_scheduler_configs
+        )
+        link = self._fused_monitor().link(self.trainer, getattr(scheduler, "optimizer", None))
+        self._fused_monitor().read_steps()
+        if link is None or link.applied or not follows_steps:
+            super().lr_scheduler_step(scheduler, metric)
+
+    def _find_monitor(self) -> _Monitor | None:
+        callbacks = getattr(self._trainer, "callbacks", ())
+        return next((callback for callback in callbacks if isinstance(callback, _Monitor)), None)
+
+    def _fused_monitor(self) -> _Monitor:
+        if (monitor := self._find_monitor()) is None:
+            raise RuntimeError(
+                f"FusedStepMixin's callback is missing: {type(self).__name__}.configure_callbacks must also return "
+                "those of super().configure_callbacks()"
+            )
+        return monitor

@@ -1,0 +1,65 @@
+"""What both adapters do with an optimizer: give it the trainer's clipping, and learn what became of each step."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import torch
+
+from fusedstep import clip
+from fusedstep.optimizers.base import Optimizer
+
+
+def unwrap(optimizer: object) -> Optimizer | None:
+    """The fusedstep optimizer inside Accelerate's and Lightning's wrappers, or None if it is another library's."""
+    while isinstance(optimizer, torch.optim.Optimizer) and hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer if isinstance(optimizer, Optimizer) else None
+
+
+class Link:
+    """A trainer's hold on one optimizer, for the length of a run."""
+
+    def __init__(self, optimizer: Optimizer, model: torch.nn.Module) -> None:
+        self.optimizer = optimizer
+        self.applied = True  # of the last step, as are the next two
+        self.grad_norm = math.nan
+        self.lr: float | None = None
+        self._own = self._handed = optimizer._engine.settings
+        self._seen = optimizer.report
+        self._expected = False
+        if not any(group.get("param_names") for group in optimizer.param_groups):
+            optimizer._engine.use_names({id(param): name for name, param in model.named_parameters()})
+
+    def own_clipping(self) -> str | None:
+        """The clipping that the optimizer was built with, in words."""
+        if self._own.clip is not None:
+            return f"clip={self._own.clip}"
+        limits = (self.optimizer._options(group).tensor_limit for group in self.optimizer.param_groups)
+        return next((f"max_grad_norm={limit}" for limit in limits if limit is not None), None)
+
+    def hand_over(self, wanted: clip.GlobalNorm | clip.Value | None, source: str = "") -> None:
+        """Has the step clip as `source` asks. None leaves the optimizer as it was built."""
+        if wanted not in (None, self._own.clip) and (own := self.own_clipping()):
+            raise ValueError(
+                f"{source} asks for {wanted}, but {type(self.optimizer).__name__} has {own}: "
+                "set the clipping in one of the two places"
+            )
+        if wanted not in (None, self._handed.clip):  # the engine plans anew for each new object
+            self._handed = dataclasses.replace(self._own, clip=wanted)
+        self.optimizer._engine.settings = self._own if wanted is None else self._handed
+
+    def expect_step(self) -> None:
+        self._expected = True
+
+    def read_step(self) -> bool:
+        """Takes in the step made since the last call. False if there was none."""
+        report, expected, self._expected = self.optimizer.report, self._expected, False
+        if report is not None and report is not self._seen:
+            self._seen = report
+            self.applied, self.grad_norm, self.lr = report.applied, report.grad_norm, report.lr[0]
+            return True
+        if expected:  # a GradScaler that does its own unscaling skips by not calling the step
+            self.applied, self.grad_norm, self.lr = False, math.nan, None
+        return expected
