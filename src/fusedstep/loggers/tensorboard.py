@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from fusedstep import checks
+from fusedstep import checks, devices
 from fusedstep.engine import shards
 from fusedstep.loggers.values import plain, steps_per_second
 from fusedstep.report import StepReport
 
 _BINS = 64
+_CHUNK = 2**18
 
 
 class TensorBoard:
@@ -42,6 +43,7 @@ class TensorBoard:
         self._write(file_version="brain.Event:2")
 
     def __call__(self, report: StepReport) -> None:
+        values: list[dict[str, Any]]
         values = [{"tag": tag, "simple_value": x} for tag, x in _scalars(report) if isinstance(x, int | float)]
         if report.applied and self._histograms is not None and report.step % self._histograms == 0:
             histograms = ((name, _histogram(param)) for name, param in report.parameters.items())
@@ -61,8 +63,9 @@ def _scalars(report: StepReport) -> Iterator[tuple[str, object]]:
     yield from (("loss", report.loss), ("loss_scale", report.loss_scale), ("skipped", not report.applied))
     yield "steps_per_second", steps_per_second(report)
     yield from _flat("extras", plain(report.extras))
-    if not report.applied:
-        return  # its step is the last update's, whose figures these would overdraw
+    if not report.applied:  # its step is the last update's, whose figures it must not overdraw
+        yield "skipped_grad_norm", report.grad_norm
+        return
     yield from (("grad_norm", report.grad_norm), ("clip_factor", report.clip_factor))
     yield from ((f"lr/group{i}" if i else "lr", rate) for i, rate in enumerate(report.lr))
     if len(report.optimizers) > 1:
@@ -81,22 +84,30 @@ def _flat(tag: str, value: object) -> Iterator[tuple[str, object]]:
 
 def _histogram(param: torch.Tensor) -> dict[str, Any] | None:
     """Of the finite elements that this rank holds, a complex one counting as two; None if there are none."""
-    if param.is_meta:
+    bounds = [bound.item() for values in _finite_chunks(param) for bound in values.aminmax()]
+    if not bounds:
         return None
-    values = shards.real(param.detach().resolve_conj()).cpu().double().flatten()
-    if not (finite := values.isfinite()).all():
-        values = values[finite]
-    if not values.numel():
-        return None
-    low, high = (bound.item() for bound in values.aminmax())
-    bins, width = (_BINS, width) if (width := high / _BINS - low / _BINS) else (1, 1.0)
-    counts = (values / width - low / width).long().clamp_(0, bins - 1).bincount(minlength=bins)
+    low, high = min(bounds), max(bounds)
+    width = high / _BINS - low / _BINS
+    bins = _BINS if width else 1
+    counts, total, squares = torch.zeros(bins, dtype=torch.int64, device=devices.CPU), 0.0, 0.0
+    for values in _finite_chunks(param):
+        counts += ((values - low) / (width or 1)).clamp_(max=bins - 1).long().bincount(minlength=bins)
+        total, squares = total + values.sum().item(), squares + values.dot(values).item()
     return {
         "min": low,
         "max": high,
-        "num": values.numel(),
-        "sum": values.sum().item(),
-        "sum_squares": values.dot(values).item(),
+        "num": counts.sum().item(),
+        "sum": total,
+        "sum_squares": squares,
         "bucket_limit": [*(low + width * i for i in range(1, bins)), high],
         "bucket": counts.tolist(),
     }
+
+
+def _finite_chunks(param: torch.Tensor) -> Iterator[torch.Tensor]:
+    """In float64, a piece at a time: a whole copy of a large table might not fit."""
+    for chunk in () if param.is_meta else shards.real(param.detach().resolve_conj()).reshape(-1).split(_CHUNK):
+        values = chunk.cpu().double()
+        if (finite := values.isfinite()).any():
+            yield values if finite.all() else values[finite]

@@ -1,0 +1,132 @@
+import math
+import pickle
+
+import pytest
+import torch
+
+import fusedstep as fs
+
+
+def build(spec, **keywords):
+    return fs.from_spec([torch.ones(3, requires_grad=True)], spec, **keywords)
+
+
+def rates(optimizer, steps):
+    [weight] = optimizer.param_groups[0]["params"]
+    return [optimizer.apply_gradients([(torch.ones(3), weight)]).lr[0] for _ in range(steps)]
+
+
+@pytest.mark.parametrize("name", [name for name in fs.__all__ if hasattr(getattr(fs, name), "add_param_group")])
+def test_every_optimizer_answers_to_its_name(name):
+    optimizer = build(f"{name},lr=0.5")
+    assert type(optimizer) is getattr(fs, "AdamW" if name == "Adam" else name)
+    assert optimizer.defaults["lr"] == 0.5
+
+
+@pytest.mark.parametrize("name", ["adam", "adam_inverse_sqrt", "adam_cosine"])
+def test_adam_is_xlms(name):
+    optimizer = build(name)
+    assert type(optimizer) is fs.AdamW
+    assert (optimizer.defaults["eps_hat"], optimizer.defaults["weight_decay"]) == (True, 0)
+    assert build(f"{name},weight_decay=0.1").defaults["weight_decay"] == 0.1
+
+
+def test_adamw_keeps_torchs_defaults():
+    assert build("adamw").defaults == fs.AdamW([torch.ones(1)]).defaults
+
+
+@pytest.mark.parametrize(("name", "cls"), [("asgd", torch.optim.ASGD), ("rprop", torch.optim.Rprop)])
+def test_two_names_are_torchs_own(name, cls):
+    optimizer = build(f"{name},lr=0.2,maximize=true", clip=None)
+    assert (type(optimizer), optimizer.defaults["lr"], optimizer.defaults["maximize"]) == (cls, 0.2, True)
+
+
+def test_spaces_case_exponents_and_words():
+    defaults = build("  SGD , LR = 1E-4, momentum=.9 ,Nesterov=TRUE,maximize=false, foreach=None,").defaults
+    assert [defaults[key] for key in ("lr", "momentum", "nesterov", "maximize", "foreach")] == [
+        1e-4, 0.9, True, False, None,
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("name", "default"),
+    [("adam", (0.9, 0.999)), ("adamax", (0.9, 0.999)), ("lion", (0.9, 0.99)), ("novograd", (0.95, 0.98))],
+)
+def test_each_beta_is_set_alone(name, default):
+    assert build(f"{name},beta1=0.5").defaults["betas"] == (0.5, default[1])
+    assert build(name, beta2=0.5).defaults["betas"] == (default[0], 0.5)
+
+
+def test_fusedsteps_keywords_work_in_the_spec_and_beside_it():
+    optimizer = build("adamw,state_format=INT8,clip=1.0,backend=torch,max_skips=1e3", stats=True)
+    rates(optimizer, 1)
+    assert optimizer.defaults["state_format"] == "int8"
+    assert optimizer.report.clip_factor == pytest.approx(3**-0.5, rel=1e-5)
+    assert (optimizer.report.backends, list(optimizer.report.tensors)) == (("torch",), ["group0.0"])
+
+
+def test_bert_adam_takes_the_name_of_a_schedule():
+    optimizer = build("bertadam,lr=1,warmup=0.5,t_total=4,schedule=warmup_constant", backend="torch")
+    assert rates(optimizer, 4) == [0, 0.5, 1, 1]
+
+
+def test_the_inverse_square_root():
+    optimizer = build("adam_inverse_sqrt,lr=0.1,warmup_updates=4,warmup_init_lr=0.02,exp_factor=0.7")
+    expected = [0.02 + u * 0.08 / 4 if u < 4 else 0.1 * (4 / u) ** 0.7 for u in range(12)]
+    assert rates(optimizer, 6) + rates(pickle.loads(pickle.dumps(optimizer)), 6) == pytest.approx(expected)
+
+
+def test_the_cosine_cycles():
+    expected = [1e-7 + u * (0.1 - 1e-7) / 2 for u in range(2)]
+    for i, length in enumerate([3, 6, 12]):
+        expected += [0.75**i * (0.01 + 0.045 * (1 + math.cos(math.pi * u / length))) for u in range(length)]
+    optimizer = build("adam_cosine,lr=0.1,warmup_updates=2,init_period=3,period_mult=2,min_lr=0.01")
+    assert rates(optimizer, len(expected)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", ["adam_inverse_sqrt", "adam_cosine"])
+def test_the_default_warm_up(name):
+    assert rates(build(name), 2) == pytest.approx([1e-7, 1e-7 + (1e-3 - 1e-7) / 4000])
+
+
+@pytest.mark.parametrize(
+    ("spec", "keywords", "message"),
+    [
+        ("adma", {}, "unknown optimizer 'adma'; did you mean 'adam'"),
+        ("bert_adam", {}, "did you mean 'bertadam'"),
+        ("", {}, "unknown optimizer ''"),
+        ("adam,weight_deacy=1", {}, "'weight_deacy'; did you mean 'weight_decay'"),
+        ("adam_cosine,warmup=1", {}, "did you mean 'warmup_updates'"),
+        ("adam", {"clpi": 1}, "did you mean 'clip'"),
+        ("sgd,beta1=0.9", {}, "unknown sgd option 'beta1'"),
+        ("adam,lr", {}, "'lr' .*key=value"),
+        ("adam,lr=", {}, "key=value"),
+        ("adam,lr=1,lr=2", {}, "lr is given twice"),
+        ("adam,lr=1", {"lr": 2}, "lr is given twice"),
+        ("adam,betas=(0.9,0.98)", {}, "write beta1"),
+        ("adam,beta1=0.9", {"betas": (0.9, 0.9)}, "either betas"),
+        ("adam,beta2=1.5", {}, "beta2: 1.5"),
+        ("adam,lr=nan", {}, "lr: nan"),
+        ("adam,lr=1/0", {}, "'1/0' is not a number"),
+        ("adam,lr=print(1)", {}, "is not a number"),
+        ("adam,amsgrad=maybe", {}, "amsgrad: 'maybe'"),
+        ("adam_cosine,lr=0", {}, "lr: 0"),
+        ("adam_cosine,min_lr=1", {}, "min_lr: 1"),
+        ("adam_inverse_sqrt,warmup_updates=0", {}, "warmup_updates: 0"),
+        ("adam_cosine", {"schedule": abs}, "schedule of its own"),
+        ("bertadam", {}, "no default for lr"),
+        ("asgd", {"clip": 5.0}, "asgd is torch's own .* clip=5.0"),
+        ("rprop,stats=true", {}, "rprop is torch's own .* stats=True"),
+        ("rprop,etas=0.5", {}, "as a keyword"),
+        ("asgd,lambd=big", {}, "lambd: 'big'"),
+        ("asgd,maximize=no", {}, "maximize: 'no'"),
+    ],
+)
+def test_a_mistake_is_named(spec, keywords, message):
+    with pytest.raises(ValueError, match=message):
+        build(spec, **keywords)
+
+
+def test_the_spec_must_be_a_string():
+    with pytest.raises(TypeError, match="invalid spec: None"):
+        build(None)
