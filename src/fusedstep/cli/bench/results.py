@@ -1,0 +1,89 @@
+"""What the benchmark finds: figures, each perhaps with a target."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+SPEED_UP = "x"
+
+
+@dataclass(frozen=True)
+class Target:
+    bound: float
+    at_most: bool = False
+
+
+def at_least(bound: float | None) -> Target | None:
+    return None if bound is None else Target(bound)
+
+
+def at_most(bound: float) -> Target:
+    return Target(bound, at_most=True)
+
+
+@dataclass(frozen=True)
+class Figure:
+    what: str
+    value: float
+    unit: str
+    target: Target | None = None
+    seconds: float | None = None  # fusedstep's median, where the value comes from one
+    peer_seconds: float | None = None
+    case: str = ""
+
+    @property
+    def met(self) -> bool | None:
+        if self.target is None:
+            return None
+        return self.value <= self.target.bound if self.target.at_most else self.value >= self.target.bound
+
+
+def speed_up(peer: str, seconds: float, peer_seconds: float, target: float | None = None) -> Figure:
+    return Figure(peer, peer_seconds / seconds, SPEED_UP, at_least(target), seconds, peer_seconds)
+
+
+Findings: TypeAlias = Iterator["Figure | str"]
+"""Figures, and notes for the reader."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    memory: int  # the bytes that it needs, roughly
+    measure: Callable[[], Findings]
+
+
+@dataclass
+class Section:
+    suite: str
+    title: str
+    figures: list[Figure] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    failed: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Results:
+    machine: dict[str, str | int]
+    repeats: int
+    quick: bool
+    sections: list[Section] = field(default_factory=list)
+
+    @property
+    def figures(self) -> list[Figure]:
+        return [figure for section in self.sections for figure in section.figures]
+
+    @property
+    def speed_ups(self) -> list[Figure]:
+        return [figure for figure in self.figures if figure.unit == SPEED_UP]
+
+    def as_json(self) -> dict[str, Any]:
+        tree = dataclasses.asdict(self)
+        for section, branch in zip(self.sections, tree["sections"], strict=True):
+            for figure, leaf in zip(section.figures, branch["figures"], strict=True):
+                leaf["met"] = figure.met
+        return tree

@@ -1,0 +1,118 @@
+"""The same step in plain torch, in each of the ways that a careful user might write it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fusedstep.cli.bench import timing
+from fusedstep.cli.bench.timing import Contender
+from fusedstep.cli.bench.workload import LIMIT, Workload
+
+Norm = Callable[[Sequence[torch.Tensor]], torch.Tensor]
+
+
+def _foreach_norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(gradients))))
+    return norm
+
+
+def _dot_norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.stack([torch.dot(flat := gradient.view(-1), flat) for gradient in gradients]).sum().sqrt()
+
+
+NORMS: tuple[Norm, ...] = (_foreach_norm, _dot_norm)
+
+
+def clip_and_step(params: Sequence[torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
+    torch.nn.utils.clip_grad_norm_(params, LIMIT)
+    optimizer.step()
+
+
+def plain(name: str, load: Workload, make: Callable[[list[torch.Tensor]], torch.optim.Optimizer]) -> Contender:
+    """`clip_grad_norm_`, then any optimizer."""
+    params = load.weights()
+    return Contender(name, lambda: load.feed(params), functools.partial(clip_and_step, params, make(params)))
+
+
+class Torch:
+    """One torch optimizer, which its contenders share. For 16-bit weights it updates fp32 master copies."""
+
+    def __init__(self, load: Workload, make: type[torch.optim.Optimizer] = torch.optim.AdamW, **options: Any) -> None:
+        self._load = load
+        self.params = self.masters = load.weights()
+        self._copies = load.dtype is not torch.float32
+        if self._copies:
+            self.masters = masters_of(self.params)
+        self.has_fused = "fused" in inspect.signature(make).parameters
+        self._optimizer = make(self.masters, **options, **({"fused": True} if self.has_fused else {}))
+
+    def clipped(self, form: str = "fused") -> Contender:
+        """`clip_grad_norm_`, then the optimizer's "fused", "foreach" or "loop" form."""
+        return self._contender(f"clip_grad_norm_ + {form}", form, lambda: clip_and_step(self.masters, self._optimizer))
+
+    def fastest_form(self) -> Contender:
+        forms = ["fused", "foreach", "loop"] if self.has_fused else ["foreach", "loop"]
+        return timing.fastest([self.clipped(form) for form in forms], self._load.setup.clock)
+
+    def scaled(self, norm: Norm) -> Contender:
+        """Saves a pass by handing the clip factor to the fused kernel, the way GradScaler hands over the loss scale."""
+
+        def step() -> None:
+            total = norm(_gradients(self.masters))
+            vars(self._optimizer)["grad_scale"] = ((total + 1e-6) / LIMIT).clamp(min=1)
+            self._optimizer.step()
+            del vars(self._optimizer)["grad_scale"]
+
+        return self._contender("fused with grad_scale", "fused", step)
+
+    def fastest_scaled(self) -> Contender:
+        return timing.fastest([self.scaled(norm) for norm in NORMS], self._load.setup.clock)
+
+    def _contender(self, name: str, form: str, update: Callable[[], None]) -> Contender:
+        def prepare() -> None:
+            self._optimizer.param_groups[0].update(fused=form == "fused", foreach=form == "foreach")
+            self._load.feed(self.params)
+
+        if not self._copies:
+            return Contender(f"torch, {name}", prepare, update)
+        return Contender(f"torch masters, {name}", prepare, lambda: through_masters(self.params, self.masters, update))
+
+
+def masters_of(params: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """fp32 copies, with room for their gradients made once."""
+    masters = [param.detach().float() for param in params]
+    for master in masters:
+        master.grad = torch.empty_like(master)
+    return masters
+
+
+def through_masters(params: list[torch.Tensor], masters: list[torch.Tensor], update: Callable[[], None]) -> None:
+    with torch.no_grad():
+        torch._foreach_copy_(_gradients(masters), _gradients(params))
+        update()
+        torch._foreach_copy_(params, masters)
+
+
+def _gradients(params: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [gradient for param in params if (gradient := param.grad) is not None]
+
+
+def bert_adam(load: Workload, lr: float) -> Contender:
+    """BertAdam's formulas with its defaults, a tensor at a time, in place wherever they allow."""
+    params = load.weights()
+    moments = [(torch.zeros_like(param), torch.zeros_like(param)) for param in params]
+
+    @torch.no_grad()
+    def step() -> None:
+        for w, g, (m, v) in zip(params, _gradients(params), moments, strict=True):
+            g.mul_((LIMIT / (torch.linalg.vector_norm(g) + 1e-6)).clamp(max=1))
+            m.lerp_(g, 1 - 0.9)
+            v.mul_(0.999).addcmul_(g, g, value=1 - 0.999)
+            w.mul_(1 - lr * 0.01).addcdiv_(m, v.sqrt().add_(1e-6), value=-lr)
+
+    return Contender("a loop of torch operations", lambda: load.feed(params), step)
