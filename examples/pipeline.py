@@ -147,7 +147,10 @@ def main() -> None:
     if "LOCAL_RANK" in os.environ:
         parser.error("run this without torchrun: it starts its own processes")
     with tempfile.TemporaryDirectory() as directory:
-        torch.multiprocessing.spawn(compare, (args, Path(directory, "store")), nprocs=args.stages)
+        method = "fork" if sys.platform == "linux" else "spawn"  # forking saves each stage the imports
+        torch.multiprocessing.start_processes(
+            compare, (args, Path(directory, "store")), args.stages, start_method=method
+        )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """examples/pipeline.py against one process that delays each stage's weights by hand."""
 
-import argparse
 import importlib.util
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -11,28 +12,32 @@ from fusedstep.cli.demo import recipe
 from fusedstep.cli.demo.corpus import Corpus
 from fusedstep.cli.demo.model import next_byte_loss, transformer
 
-_spec = importlib.util.spec_from_file_location("pipeline", Path(__file__).parents[1] / "examples" / "pipeline.py")
+EXAMPLES = Path(__file__).parents[1] / "examples"
+_spec = importlib.util.spec_from_file_location("pipeline", EXAMPLES / "pipeline.py")
 pipeline = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(pipeline)
 
 STAGES, STEPS = 3, 8
+# The example's main(), which also saves the weights that each rank ends with.
+DRIVER = f"""
+import sys
+sys.path.insert(0, {str(EXAMPLES)!r})
+import pipeline, torch
+
+def recorded(corpus, mode, seed, steps, trained=pipeline.trained):
+    model = trained(corpus, mode, seed, steps)
+    torch.save(torch.nn.utils.parameters_to_vector(model.parameters()), f"{{mode}}-{{torch.distributed.get_rank()}}.pt")
+    corpus.held_out = corpus.held_out[:8]
+    return model
+
+pipeline.trained = recorded
+if __name__ == "__main__":
+    pipeline.main()
+"""
 
 
 def vector(module):
     return parameters_to_vector(module.parameters()).detach().double()
-
-
-def run_stage(rank, directory):
-    trained = pipeline.trained
-
-    def recorded(corpus, mode, seed, steps):
-        model = trained(corpus, mode, seed, steps)
-        torch.save(vector(model), directory / f"{mode}-{rank}.pt")
-        corpus.held_out = corpus.held_out[:8]
-        return model
-
-    pipeline.trained = recorded
-    pipeline.compare(rank, argparse.Namespace(stages=STAGES, steps=STEPS, seeds=1), directory / "store")
 
 
 def simulated(mode):
@@ -59,12 +64,14 @@ def simulated(mode):
     return torch.cat(w)
 
 
-def test_each_mode_gives_the_weights_of_its_equations(tmp_path, capfd):
-    torch.multiprocessing.spawn(run_stage, (tmp_path,), nprocs=STAGES)
-    printed = capfd.readouterr().out
+def test_each_mode_gives_the_weights_of_its_equations(tmp_path):
+    (tmp_path / "driver.py").write_text(DRIVER)
+    line = [sys.executable, "driver.py", f"--stages={STAGES}", f"--steps={STEPS}"]
+    result = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
     expected = {mode: simulated(mode) for mode in pipeline.MODES}
     for mode, weights in expected.items():
-        assert f"{mode:<12} held-out loss" in printed
+        assert f"{mode:<12} held-out loss" in result.stdout
         nearest_other = min((weights - other).norm() for other in expected.values() if other is not weights)
         for rank in range(STAGES):
             assert (torch.load(tmp_path / f"{mode}-{rank}.pt") - weights).norm() < 0.01 * nearest_other

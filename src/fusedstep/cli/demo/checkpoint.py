@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import stat
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -35,17 +36,24 @@ def save(path: Path, state: dict[str, Any]) -> None:
 def load(path: Path) -> dict[str, Any] | None:
     """None if there is no such file yet."""
     try:
-        data = io.BytesIO(path.read_bytes())
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise ValueError("it is not a file")
+        with path.open("rb") as file:
+            state = _read(file)
     except FileNotFoundError:
         return None
     except OSError as error:
         raise ValueError(error.strerror) from None
-    try:
-        is_whole = zipfile.ZipFile(data).testzip() is None  # torch.load does not look at the checksums
-        data.seek(0)
-        state = torch.load(data, weights_only=True) if is_whole else None
-    except Exception:  # damage can raise nearly anything in these two
-        state = None
     if not isinstance(state, dict) or state.get("format") != _FORMAT:
         raise ValueError("it is damaged, or is not a checkpoint of this demo")
     return state
+
+
+def _read(file: BinaryIO) -> object:
+    try:
+        if zipfile.ZipFile(file).testzip() is not None:  # torch.load does not look at the checksums
+            return None
+        file.seek(0)
+        return torch.load(file, weights_only=True)
+    except Exception:  # damage can raise nearly anything in these two
+        return None

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         with joined(args.parallel) as ranks:
             return _run(args, ranks)
-    except (ValueError, fs.DivergedError) as error:
+    except (ValueError, OSError, fs.DivergedError) as error:
         print(f"fusedstep demo: {error}", file=sys.stderr)
         return 1
 

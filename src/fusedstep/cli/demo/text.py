@@ -49,4 +49,4 @@ def _encoding(data: bytes) -> str:
 
 
 def _blanks(data: bytes, encoding: str) -> int:
-    return len(re.findall("[ \n]", data[: 2**16].decode(encoding, errors="replace")))
+    return len(re.findall("[ \r\n]", data[: 2**16].decode(encoding, errors="replace")))

@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -36,11 +37,12 @@ def measure(recipe: Recipe, corpus: Corpus, ranks: Ranks, rounds: int) -> Timing
     models = [ranks.wrap(recipe.model()) for _ in range(2)]
     optimizer = recipe.build_optimizer(models[0])
     peer, peer_step = _peer(models[1], optimizer)
+    steps: list[Callable[[], object]] = [optimizer.step, peer_step]
     gradients: list[float] = []
-    steps: tuple[list[float], list[float]] = [], []
+    times: list[list[float]] = [[], []]
     for index in range(_WARM_UP + rounds):
         rows = ranks.share(corpus.batch(recipe.seed, index))
-        for model, step, seconds in zip(models, (optimizer.step, peer_step), steps, strict=True):
+        for model, step, seconds in zip(models, steps, times, strict=True):
             model.zero_grad()
             start = time.perf_counter()
             next_byte_loss(model, rows).backward()
@@ -49,14 +51,14 @@ def measure(recipe: Recipe, corpus: Corpus, ranks: Ranks, rounds: int) -> Timing
             if index >= _WARM_UP:
                 seconds.append(time.perf_counter() - middle)
                 gradients.append(middle - start)
-    ours, theirs = map(statistics.median, steps)
+    ours, theirs = map(statistics.median, times)
     backends = getattr(getattr(optimizer, "report", None), "backends", ())
     return Timing(ours, theirs, statistics.median(gradients), peer, backends)
 
 
 def _peer(model: nn.Module, ours: torch.optim.Optimizer) -> tuple[str, Callable[[], None]]:
     """Clipping and torch's class of the same name, or else AdamW: fused where it can be, and on fp32 masters."""
-    cls = getattr(torch.optim, type(ours).__name__, torch.optim.AdamW)
+    cls: Any = getattr(torch.optim, type(ours).__name__, torch.optim.AdamW)
     arguments = inspect.signature(cls).parameters
     shared = (arguments.keys() & ours.defaults.keys()) - {"fused", "foreach"}
     options = {key: ours.defaults[key] for key in shared} if cls.__name__ == type(ours).__name__ else {}

@@ -15,6 +15,7 @@ from torch import nn
 from tqdm import tqdm
 
 import fusedstep as fs
+from fusedstep import checks
 from fusedstep.cli.demo import checkpoint
 from fusedstep.cli.demo.corpus import Corpus
 from fusedstep.cli.demo.model import next_byte_loss
@@ -86,11 +87,11 @@ class Training:
         for option, value in dataclasses.asdict(self.recipe).items():
             if (saved := state["recipe"][option]) != value:
                 raise ValueError(f"it was trained with {_shown(option, saved)}, not with {_shown(option, value)}")
-        if state["done"] > steps:
-            raise ValueError(f"it is at step {state['done']}, past --steps {steps}")
+        if (done := checks.integer("count of steps", state["done"])) > steps:
+            raise ValueError(f"it is at step {done}, past --steps {steps}")
         load_weights(self.model, state["model"])
         self.stepper.load_state_dict(state["stepper"])
-        self.done = state["done"]
+        self.done = done
 
 
 def _shown(option: str, value: object) -> str:
