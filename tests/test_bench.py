@@ -27,6 +27,7 @@ def no_other_libraries(monkeypatch):
     """Where they are installed, they take minutes to build their kernels."""
     monkeypatch.setattr(libraries, "DEEPSPEED", libraries.Library("absent_library", "Adam"))
     monkeypatch.setattr(libraries, "EIGHT_BIT", ())
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # the benchmark would leave it set for other tests
 
 
 def measured(suite, setup=QUICK):
@@ -213,7 +214,7 @@ def test_the_gpu_suite_on_whatever_device_there_is():
 def test_held_bytes_counts_weights_and_state():
     own = formats.FORMATS[0].enter(Workload(SHAPES, torch.bfloat16, QUICK))
     stepped(own, own.optimizer.param_groups[0]["params"])
-    assert 0 <= formats.held_bytes(own.optimizer) - 12 * elements(SHAPES) <= 8 * len(SHAPES)
+    assert 0 <= formats.held_bytes(own.optimizer) - 12 * elements(SHAPES) < 1024  # counts, and padding
 
 
 def test_allocations_are_seen_even_if_freed_at_once():

@@ -49,7 +49,9 @@ class Torch:
         if self._copies:
             self.masters = masters_of(self.params)
         self.has_fused = "fused" in inspect.signature(make).parameters
-        self._optimizer = make(self.masters, **options, **({"fused": True} if self.has_fused else {}))
+        if self.has_fused:
+            options["fused"] = True
+        self._optimizer = make(self.masters, **options)
 
     def clipped(self, form: str = "fused") -> Contender:
         """`clip_grad_norm_`, then the optimizer's "fused", "foreach" or "loop" form."""
