@@ -276,19 +276,31 @@ def test_killed_it_resumes_to_the_weights_of_an_unbroken_run(text, unbroken, tmp
     assert_same_run(path, unbroken / "run.pt")
 
 
-@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
-def test_two_processes_take_over_from_one_and_hand_back(mode, text, unbroken, tmp_path):
-    options = [text, "--resume", tmp_path / "run.pt", "--logdir", tmp_path, "--steps"]
+def on_two_processes(*arguments):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    line = [sys.executable, *torchrun, "-m", "fusedstep", "demo", "--parallel", mode, *options, "5"]
-
-    succeeds(*options, 2)
+    line = [sys.executable, *torchrun, "-m", "fusedstep", "demo", *map(str, arguments)]
     result = subprocess.run(line, env=ENVIRONMENT, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("held-out loss") == 1 and "back end: numba" in result.stdout
+
+
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+def test_two_processes_take_over_from_one_and_hand_back(mode, text, unbroken, tmp_path):
+    options = [text, "--resume", tmp_path / "run.pt", "--logdir", tmp_path, "--steps"]
+    succeeds(*options, 2)
+    on_two_processes(*options, 5, "--parallel", mode)
     succeeds(*options, 8)
     for ours, theirs in zip(logged(tmp_path), logged(unbroken)[:8], strict=True):
         assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "precision", "scale"), [("fsdp", "bf16", 1), ("ddp", "fp16", 2**16)])
+def test_two_processes_in_16_bits(mode, precision, scale, text, tmp_path):
+    on_two_processes(text, "--steps", 6, "--parallel", mode, "--precision", precision, "--logdir", tmp_path)
+    # Each rank rounds its own gradient to 16 bits, where one process rounds their sum.
+    losses = [record["loss"] for record in logged(tmp_path)]
+    assert losses == pytest.approx(torchs_losses(6, precision, scale), rel=1e-3)

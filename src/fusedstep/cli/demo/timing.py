@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusedstep.cli.bench.torch_peers import masters_of, through_masters
+from fusedstep.cli.bench.torch_peers import masters_of
 from fusedstep.cli.demo.corpus import Corpus
 from fusedstep.cli.demo.model import next_byte_loss
 from fusedstep.cli.demo.ranks import Ranks
@@ -63,15 +63,22 @@ def _peer(model: nn.Module, ours: torch.optim.Optimizer) -> tuple[str, Callable[
     shared = (arguments.keys() & ours.defaults.keys()) - {"fused", "foreach"}
     options = {key: ours.defaults[key] for key in shared} if cls.__name__ == type(ours).__name__ else {}
     form = "fused" if "fused" in arguments else "foreach"
-    params: list[torch.Tensor] = list(model.parameters())
-    masters = params if params[0].dtype is torch.float32 else masters_of(params)
+    params: list[Any] = list(model.parameters())
+    masters: list[Any] = params if params[0].dtype is torch.float32 else masters_of(params)
     optimizer = cls(masters, **options, **{form: True})
 
     def update() -> None:
         nn.utils.clip_grad_norm_(masters, CLIP)
         optimizer.step()
 
+    @torch.no_grad()
+    def through_masters() -> None:
+        """A tensor at a time: DTensors do not take `_foreach_copy_`."""
+        for master, param in zip(masters, params, strict=True):
+            master.grad.copy_(param.grad)
+        update()
+        for master, param in zip(masters, params, strict=True):
+            param.copy_(master)
+
     name = f"clip_grad_norm_ + {cls.__name__}({form}=True)"
-    if masters is params:
-        return name, update
-    return f"{name} on fp32 masters", lambda: through_masters(params, masters, update)
+    return (name, update) if masters is params else (f"{name} on fp32 masters", through_masters)
