@@ -11,11 +11,17 @@ import numpy as np
 import torch
 
 
+def unboxed(value: object) -> object:
+    """The number in a one-element tensor; anything else as it is."""
+    has_one = isinstance(value, torch.Tensor) and value.numel() == 1 and not (value.is_meta or value.is_sparse)
+    return value.item() if has_one and isinstance(value, torch.Tensor) else value
+
+
 def number(
     name: str, value: object, *, low: float = 0.0, high: float = math.inf, above: bool = False, below: bool = False
 ) -> float:
     """A finite number from `low` to `high`, which `above` and `below` exclude. A one-element tensor will do."""
-    plain = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+    plain = unboxed(value)
     if type(plain) is not float and (isinstance(plain, bool) or not isinstance(plain, numbers.Real)):
         raise ValueError(f"invalid {name}: {value!r} is not a number")
     x = float(plain)

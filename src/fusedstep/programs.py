@@ -26,6 +26,7 @@ class Measurement:
     sums: Type
     absolute: bool = False  # also Σ|g|
     power: bool = False  # also Σ|g|ᵖ, for the scalar "p"
+    clamped: bool = False  # the sums are of g held to the scalar "limit"
     rescaled: bool = False  # the sums are of g times the scalar "rescale"
 
 
@@ -35,6 +36,8 @@ def measure(what: Measurement) -> Program:
     g = floats.load(trace, GRADIENT, what.gradient)
     trace.total("max", abs(g))
     g = cast(g, what.sums)
+    if what.clamped:
+        g = clamp(g, -scalar("limit"), scalar("limit"))
     if what.rescaled:
         g = g * scalar("rescale")
     trace.total("sum", g * g)

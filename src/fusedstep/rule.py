@@ -37,7 +37,7 @@ class Step:
     lr: Value  # the rate after the schedule
     t: Value  # updates of this element, this one included: its row's count if rows are counted, else `count`
     count: Value  # updates of this tensor, this one included
-    grad_norm: Value  # of this tensor's gradient, after clipping by norm
+    grad_norm: Value  # of this tensor's gradient, after clipping
 
     @classmethod
     def symbolic(cls) -> Step:
@@ -56,6 +56,7 @@ class Rule:
     squares: ClassVar[bool] = True  # so a gradient too large to square must be skipped
     sparse: ClassVar[bool] = False  # takes sparse gradients
     counts_rows: ClassVar[bool] = False  # `Step.t` follows each row of an embedding or of a sparse gradient
+    uses_norm: ClassVar[bool] = False  # reads `Step.grad_norm`
     saves_count: ClassVar[bool] = True  # so a foreign checkpoint without `step` is damaged
 
     def moments(self) -> tuple[Moment, ...]:

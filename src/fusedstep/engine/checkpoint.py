@@ -17,6 +17,7 @@ from fusedstep.engine.entries import Entry
 from fusedstep.engine.layout import COUNT, ROW_COUNTS, Layout
 from fusedstep.engine.options import SETTINGS, GroupOptions
 from fusedstep.formats.moments import Int8
+from fusedstep.formats.weights import MASTER_ARRAYS
 from fusedstep.rule import Rule
 
 _OURS_TO_KEEP = ("params", "param_names", "master_weights", "state_format")
@@ -84,7 +85,7 @@ def prepare_loading(owner: Loader, saved: Any) -> Callable[[], None]:
 
     merged = [_merge(owner, live, group) for live, group in zip(owner.param_groups, groups, strict=True)]
     state: dict[torch.Tensor, Entry] = {}
-    with torch.no_grad():
+    with entries.outside_autograd():
         for live, group, values in zip(owner.param_groups, groups, merged, strict=True):
             options = owner._options(values)
             for param, part in zip(live["params"], _parts(live, group, saved["state"], options.rule), strict=True):
@@ -92,7 +93,7 @@ def prepare_loading(owner: Loader, saved: Any) -> Callable[[], None]:
                 if entry := _load_entry(owner, name, param, part, values, options):
                     state[param] = entry
 
-    pool.pack((entry, key) for entry in state.values() for key in entry)
+        pool.pack((entry, key) for entry in state.values() for key in entry)
     steps = max((int(entry.get(COUNT, 1)) for entry in state.values()), default=0)
     record = records[0] if records else progress.start(engine.progress["seed"])
     record["step"] = max(record["step"], steps)
@@ -193,6 +194,11 @@ def _load_entry(
     source = owner._migrate(dict(part.entry), group, len(param) if param.dim() else 0)
     held = set(_held(source))
     if part.keys:
+        # A full state dict is laid over a template, whose arrays stay behind if it has another format.
+        formats = [{m.key, *Int8(m.key, m.kind).arrays()} for m in options.rule.moments()]
+        for alternatives in (*formats, MASTER_ARRAYS.keys()):
+            if not alternatives.isdisjoint(part.keys):
+                source = {key: value for key, value in source.items() if key in part.keys or key not in alternatives}
         # A distributed checkpoint leaves out the state of a frozen parameter.
         missing = set(part.keys) - held if held or param.requires_grad else set()
     elif held:

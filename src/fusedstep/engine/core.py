@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 
+from fusedstep import spike_guard
 from fusedstep.engine import pool, progress
 from fusedstep.engine.options import GroupOptions, Settings
 from fusedstep.engine.progress import Progress
@@ -119,6 +122,11 @@ class Survey:
         statics, rates = [group.static() for group in options], [group.lr * factor for group in options]
         is_empty = not any(engine.state.values())
         return cls(engine, engine.state, engine.roster(groups), options, statics, rates, record, is_empty)
+
+    @cached_property
+    def spike_threshold(self) -> float:
+        guard = self.engine.settings.spike_guard
+        return spike_guard.threshold(guard, progress.read_history(self.progress["accepted"])) if guard else math.inf
 
     def shown_rates(self) -> list[float]:
         """The rates with a rule's own schedule in them."""

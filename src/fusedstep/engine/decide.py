@@ -11,9 +11,9 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from fusedstep import clip, spike_guard
+from fusedstep import clip
 from fusedstep.devices import Numbers, Place
-from fusedstep.engine import ranks
+from fusedstep.engine import measure, ranks
 from fusedstep.engine.gather import Work
 
 
@@ -29,7 +29,7 @@ class Scaling:
 
 @dataclass(frozen=True, eq=False)
 class Verdict:
-    """Numbers at the plan's place. The last three have an element for each parameter."""
+    """Numbers at the plan's place. The last four have an element for each parameter."""
 
     place: Place
     nonfinite: Numbers
@@ -44,6 +44,7 @@ class Verdict:
     norms: Numbers  # L2, of the true gradient; negative where there is no gradient
     faults: Numbers
     clip_factors: Numbers
+    clipped_norms: Numbers
 
     @cached_property
     def applied(self) -> Numbers:
@@ -71,8 +72,6 @@ def decide(work: Work, figures: Numbers, scaling: Scaling) -> Verdict:
     if isinstance(kind, clip.GlobalNorm) and kind.limit < math.inf:
         factor = _factor(kind.limit, grad_norm)
         factors, risks, risk = factors * factor, risks * factor, risk * factor
-    guard = settings.spike_guard
-    threshold = math.inf if guard is None else spike_guard.threshold(guard, survey.progress["accepted"])
 
     present, is_template = any_gradient > 0, place.put(False)
     if survey.is_empty and not any(group.lr for group in survey.options):
@@ -84,7 +83,7 @@ def decide(work: Work, figures: Numbers, scaling: Scaling) -> Verdict:
     return Verdict(
         place=place,
         nonfinite=~((l2_norm < math.inf) & (risk <= 1)),
-        spike=grad_norm > threshold,
+        spike=grad_norm > survey.spike_threshold,
         present=present,
         is_template=is_template,
         grad_norm=grad_norm,
@@ -95,6 +94,7 @@ def decide(work: Work, figures: Numbers, scaling: Scaling) -> Verdict:
         norms=norms + (has_gradient - 1),
         faults=~(norms < math.inf) | (risks > 1),
         clip_factors=factors,
+        clipped_norms=_clipped_norms(work, norms * factors, unscale),
     )
 
 
@@ -110,6 +110,14 @@ def unanimous(verdicts: Sequence[Verdict]) -> list[Verdict]:
         )
         for own in verdicts
     ]
+
+
+def _clipped_norms(work: Work, scaled: Numbers, unscale: Numbers) -> Numbers:
+    """Clipping by norm only scales a norm. After clipping by value, a rule that uses the norm needs it measured."""
+    kind = work.survey.engine.settings.clip
+    if isinstance(kind, clip.Value) and any(group.rule.uses_norm for group in work.survey.options):
+        return measure.clamped_norms(work, kind.limit / unscale) * unscale
+    return scaled
 
 
 def _factor(limit: float, norm: Numbers) -> Numbers:

@@ -5,10 +5,11 @@ State reaches a kernel only through here, whether it comes from a checkpoint, fr
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,6 +32,16 @@ Entry: TypeAlias = dict[str, Any]
 _SCALES = "_scales"
 
 
+@contextlib.contextmanager
+def outside_autograd() -> Iterator[None]:
+    """`no_grad`. State that was made in the caller's inference mode could never be written outside it."""
+    with (
+        torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext(),
+        torch.no_grad(),
+    ):
+        yield
+
+
 def run(program: Program, operand: Operand, inputs: Mapping[str, prelude.Column] | None = None) -> None:
     """Runs a program that takes no gradient over one operand."""
     with np.errstate(all="ignore"):
@@ -40,8 +51,7 @@ def run(program: Program, operand: Operand, inputs: Mapping[str, prelude.Column]
 
 
 def count(value: object) -> int:
-    plain = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
-    found = checks.integer("step count", plain)
+    found = checks.integer("step count", checks.unboxed(value))
     if found > 2**53:
         raise ValueError(f"invalid step count: {found} (it must be at most 2**53)")
     return found
@@ -175,7 +185,7 @@ class Adopter:
         """Stores `value`, laid out in memory as the weight is, so that a kernel can walk the two together."""
         weight = self._weight
         in_order = base.same_order(value, weight) if base.is_dense(weight) else base.is_dense(value)
-        plain = type(value) is torch.Tensor and not (value.is_neg() or value.is_conj())
+        plain = type(value) is torch.Tensor and not (value.is_neg() or value.is_conj() or value.is_inference())
         fits = in_order and plain and (value.dtype, value.device) == (dtype, weight.device)
         if not fits or (self._copies if copies is None else copies):
             value = self._new(dtype).copy_(value)

@@ -69,7 +69,9 @@ class Fingerprint:
         matters = [name in keys for entry, keys in zip(self._entries, map(set, arrays), strict=True) for name in entry]
         self._is_small = [m and pool.is_small(value) for m, value in zip(matters, values, strict=True)]
         places = [(entry, name) for entry in self._entries for name in entry]
-        self._large = [place for place, m, small in zip(places, matters, self._is_small, strict=True) if m and not small]
+        self._large = [
+            place for place, m, small in zip(places, matters, self._is_small, strict=True) if m and not small
+        ]
         self._is_plain = not any(map(shards.is_distributed, params))
         self._epoch: int | None = None
         self._small = list(compress(values, self._is_small))

@@ -46,6 +46,15 @@ def _norms(work: Work, batch: Batch, p: float) -> tuple[Numbers, ...]:
     return l2, peak, l2 if p == 2 else peak if p == math.inf else other
 
 
+def clamped_norms(work: Work, limit: Numbers) -> Numbers:
+    """One more pass: each gradient's L2 norm with its elements held to ±`limit`."""
+    table = work.plan.place.put(np.zeros((1, len(work.plan.ceilings))))
+    for batch in work.batches:
+        what = programs.Measurement(batch.recipe.gradient, devices.sum_type(batch.device), clamped=True)
+        table[0, batch.placed_index] = _totals(work, batch, what, {"limit": limit})[1] ** 0.5
+    return work.plan.mesh.join(table, (2,))[0]
+
+
 def _may_leave_range(what: programs.Measurement, peak: Numbers) -> bool:
     """Whether squares may overflow or vanish. In float64, those of narrower types cannot."""
     if what.sums == "f32":
@@ -55,9 +64,7 @@ def _may_leave_range(what: programs.Measurement, peak: Numbers) -> bool:
     return isinstance(peak, torch.Tensor) or bool(((peak > 1e140) | ((peak > 0) & (peak < 1e-140))).any())
 
 
-def _totals(
-    work: Work, batch: Batch, what: programs.Measurement, inputs: dict[str, prelude.Column]
-) -> Numbers:
+def _totals(work: Work, batch: Batch, what: programs.Measurement, inputs: dict[str, prelude.Column]) -> Numbers:
     program, place = programs.measure(what), work.plan.place
     scalars, _ = prelude.evaluate(program, inputs, len(batch.members), place)
     totals = work.launch(batch, program)(batch.pick(work.gradients), scalars)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusedstep import clip, devices, spike_guard
+from fusedstep.engine import progress
 from fusedstep.engine.core import Survey
 from fusedstep.engine.decide import Scaling, Verdict
 from fusedstep.engine.gather import Work
@@ -123,9 +124,11 @@ class Conclusion:
         self._step = record["step"]
         if (guard := settings.spike_guard) is not None and self.reason in (None, "spike"):
             # Another optimizer's spike says nothing about this one's norm.
-            is_spike = self.grad_norm > spike_guard.threshold(guard, record["accepted"])
+            is_spike = self.grad_norm > survey.spike_threshold
             if is_spike or self.reason is None:
-                spike_guard.observe(guard, record["accepted"], record["rejected"], self.grad_norm, is_spike)
+                histories = [progress.read_history(record["accepted"]), progress.read_history(record["rejected"])]
+                spike_guard.observe(guard, histories[0], histories[1], self.grad_norm, is_spike)
+                record["accepted"], record["rejected"] = map(progress.write_history, histories)
         self._warn()
 
     def _warn(self) -> None:

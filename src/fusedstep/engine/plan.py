@@ -244,4 +244,6 @@ def check_weight(name: str, param: torch.Tensor) -> None:
         raise ValueError(f"{name} has layout {weight.layout}; only dense parameters can be trained")
     if weight.is_neg() or weight.is_conj():
         raise ValueError(f"{name} is a lazily negated or conjugated view: call resolve_neg() or resolve_conj() on it")
+    if weight.is_inference():
+        raise ValueError(f"{name} was made in inference mode, so it cannot be trained: clone it")
     overlap.check_storage(name, weight)

@@ -6,6 +6,7 @@ distributed checkpoints and ZeroRedundancyOptimizer, whose load goes round the o
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import TypedDict
@@ -23,12 +24,13 @@ class Progress(TypedDict):
     skips: int  # in a row
     seed: int
     last_norm: float  # the L2 norm at the last update, for LaggedNorm; 0 before the first
-    accepted: list[float]  # SpikeGuard's log norms
-    rejected: list[float]
+    # SpikeGuard's log norms, as text: distributed checkpoints cannot load a list that is longer than their template's.
+    accepted: str
+    rejected: str
 
 
 def start(seed: int, step: int = 0) -> Progress:
-    return Progress(version=VERSION, step=step, skips=0, seed=seed, last_norm=0.0, accepted=[], rejected=[])
+    return Progress(version=VERSION, step=step, skips=0, seed=seed, last_norm=0.0, accepted="", rejected="")
 
 
 def check_version(saved: object, what: str) -> None:
@@ -50,12 +52,17 @@ def read(saved: object) -> Progress:
         skips=checks.integer("count of skips", saved["skips"]),
         seed=checks.integer("seed", saved["seed"]),
         last_norm=checks.number("last_norm", saved["last_norm"]),
-        accepted=_history(saved["accepted"]),
-        rejected=_history(saved["rejected"]),
+        accepted=write_history(read_history(saved["accepted"])),
+        rejected=write_history(read_history(saved["rejected"])),
     )
 
 
-def _history(saved: object) -> list[float]:
-    if not isinstance(saved, list | tuple):
-        raise ValueError(f"invalid spike guard history: {saved!r} is not a list")
-    return [checks.number("spike guard history", x, low=-math.inf) for x in saved]
+def read_history(text: object) -> list[float]:
+    with contextlib.suppress(ValueError):
+        if isinstance(text, str) and all(map(math.isfinite, history := list(map(float, text.split())))):
+            return history
+    raise ValueError(f"invalid spike guard history: {text!r}")
+
+
+def write_history(history: list[float]) -> str:
+    return " ".join(map(repr, history))

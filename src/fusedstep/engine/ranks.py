@@ -19,6 +19,10 @@ from fusedstep.devices import Numbers, Place
 from fusedstep.engine import shards
 
 
+def are_several() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 def norm(x: Numbers, p: float, place: Place) -> Numbers:
     """The p-norm of non-negative float64 numbers along dimension 0, with no overflow or underflow on the way."""
     largest = place.xp.amax(x, 0)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from fusedstep.engine import entries
 from fusedstep.engine.core import Owner, Survey
 from fusedstep.engine.decide import Scaling, decide, unanimous
 from fusedstep.engine.gather import Work, gather
@@ -20,7 +21,7 @@ def attempt(
 ) -> list[Outcome]:
     """Updates all of these optimizers, or none. Nothing is written before everything that can fail has passed."""
     works: list[Work] = []
-    with torch.no_grad(), np.errstate(all="ignore"):  # infinities and NaNs are what a verdict is about
+    with entries.outside_autograd(), np.errstate(all="ignore"):  # infinities and NaNs are what a verdict is about
         try:
             works.extend(gather(survey, given, only) for survey in surveys)
             figures = [measure(work) for work in works]

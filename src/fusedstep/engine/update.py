@@ -11,13 +11,15 @@ import torch
 
 from fusedstep import clip, devices, programs
 from fusedstep.backends.base import Launch
-from fusedstep.engine import shards
+from fusedstep.engine import ranks, shards
 from fusedstep.engine.decide import Verdict
 from fusedstep.engine.gather import Work
 from fusedstep.engine.layout import ROW_COUNTS
 from fusedstep.engine.plan import Batch
-from fusedstep.formats import noise
+from fusedstep.formats import floats, noise
 from fusedstep.tracing import prelude
+
+_NORM_PART = 2**20  # elements widened at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +69,7 @@ class Update:
         if isinstance(settings.clip, clip.Value):
             inputs["limit"] = settings.clip.limit
         if "grad_norm" in wanted:
-            inputs["grad_norm"] = verdict.norms[batch.placed_index] * clip_factors
+            inputs["grad_norm"] = verdict.clipped_norms[batch.placed_index]
         if "noise" in wanted:
             seed, step = survey.progress["seed"], survey.progress["step"]
             inputs["noise"] = noise.keys(seed, step, batch.places, batch.first_elements)
@@ -91,6 +93,12 @@ class Update:
     def _row_counts(self, i: int) -> torch.Tensor:
         return shards.local(self._work.survey.state[self._work.plan.roster.params[i]][ROW_COUNTS])
 
+    def _whole_table_norm(self, i: int) -> devices.Numbers:
+        weight, plan = shards.real(self._work.plan.roster.params[i]), self._work.plan
+        parts = weight.reshape(len(weight), -1).split(max(_NORM_PART // max(weight[0].numel(), 1), 1))
+        rows = torch.cat([torch.linalg.vector_norm(part, dim=1, dtype=floats.arithmetic(part.dtype)) for part in parts])
+        return ranks.norm(plan.place.put(devices.move(rows, plan.place.device).double()), 2, plan.place)
+
     def run(self) -> devices.Numbers | None:
         """With statistics, returns this rank's norms of the weights and of their changes, a column a parameter."""
         work, plan = self._work, self._work.plan
@@ -100,6 +108,8 @@ class Update:
             totals = ready.launch(batch.pick(work.gradients), ready.scalars)
             if squares is not None:
                 squares[:, batch.placed_index] = plan.place.put(totals).T
+                if (i := batch.members[0]) in work.gradients.rows:  # the launch saw some rows only
+                    squares[0, i] = self._whole_table_norm(i) ** 2
             for key, new in ready.carried.items():
                 present, vector = plan.place.put(work.gradients.present[batch.index]), plan.carried[key]
                 vector[batch.placed_index] = plan.place.xp.where(present, new, vector[batch.placed_index])

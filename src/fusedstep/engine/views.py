@@ -42,7 +42,7 @@ def predicted(owner: Owner, steps: float) -> contextlib.AbstractContextManager[N
         entry = entries.Adopter(survey.roster.names[i], param, source).bind(options.rule, layout)
         if count := int(entry[COUNT]):
             t = shards.local(entry[ROW_COUNTS]).clamp(min=1).cpu() if ROW_COUNTS in entry else count
-            inputs: dict[str, prelude.Column] = {"lr": survey.rates[group], "t": t, "count": count, "steps": steps}
+            inputs: dict[str, prelude.Column] = {"lr": survey.rates[group], "t": t, "count": count + 1, "steps": steps}
             program = programs.predict(options.rule.static(), layout.weights, layout.moments)
             entries.run(program, layout.operand(param, entry), inputs | options.rule.inputs())
 
@@ -70,7 +70,7 @@ def _replaced(owner: Owner, name: str, write: Callable[[Survey, int], None]) -> 
     originals: list[tuple[torch.Tensor, torch.Tensor]] = []
     engine.view = name
     try:
-        with torch.no_grad():
+        with entries.outside_autograd():
             for i, param in enumerate(survey.roster.params):
                 if survey.state.get(param):
                     originals.append((param, shards.local(param).clone()))
@@ -78,7 +78,7 @@ def _replaced(owner: Owner, name: str, write: Callable[[Survey, int], None]) -> 
         mark_written([param for param, _ in originals])
         yield
     finally:
-        with interrupts.uninterrupted(), torch.no_grad():
+        with interrupts.uninterrupted(), entries.outside_autograd():
             engine.view = None
             for param, original in originals:
                 shards.local(param).copy_(original)

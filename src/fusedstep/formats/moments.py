@@ -46,10 +46,7 @@ class Float(MomentFormat):
         # A decaying moment would end on a subnormal number for good, and those are slow on many CPUs. A signed
         # moment drops to zero instead. A divisor must not, so it stays just above them.
         tiny = torch.finfo(self.dtype).tiny
-        if self.kind is Kind.SIGNED:
-            x = where(abs(x) < tiny, 0, x)
-        else:
-            x = where(x > 0, maximum(x, 2 * tiny), x)
+        x = where(abs(x) < tiny, 0, x) if self.kind is Kind.SIGNED else where(x > 0, maximum(x, 2 * tiny), x)
         if self.dtype is torch.bfloat16:
             trace.store(self.key, Array(self.dtype), (to_bits(x) + noise) >> 16)
         else:

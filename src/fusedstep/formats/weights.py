@@ -18,6 +18,7 @@ from fusedstep.tracing.value import (
     equal,
     from_bits,
     from_half,
+    maximum,
     minimum,
     to_bits,
     to_half,
@@ -135,8 +136,8 @@ class Split(Stochastic):
 class Compact(Stochastic):
     """A 16-bit weight with an 8-bit remainder, which is rounded stochastically.
 
-    The remainder runs from −127 to 127 in steps of 257 codes. That odd number of steps leaves no master halfway
-    between two weights.
+    The remainder counts steps of 256 codes. Its lowest value would lie halfway between two weights, so that one is
+    read as the next fp32 number toward its own weight.
     """
 
     def arrays(self) -> dict[str, Array]:
@@ -144,22 +145,22 @@ class Compact(Stochastic):
 
     def load(self, trace: Trace) -> Value:
         [(key, array)] = self.arrays().items()
-        return self._extend(trace, clamp(trace.load(key, array), -127, 127) * 257)
+        return self._extend(trace, maximum(trace.load(key, array) << 8, self._lowest))
 
     def store(self, trace: Trace, x: Value, noise: Value) -> None:
-        # An fp16 code has 3 bits fewer than it can hold; the noise keeps clear of the next step by that much.
-        slack = 0 if self.dtype is torch.bfloat16 else 7
-        code = self._encode(x) + slack + ((noise * (257 - slack)) >> 16) + 127 * 257
-        self._store_visible(trace, code)
-        self._store_steps(trace, code & 0xFFFF)
+        code = self._encode(x)
+        code = where(equal(code & 0xFFFF, self._lowest & 0xFFFF), code, code + (noise >> 8))
+        self._store_visible(trace, code + 0x8000)
+        [(key, array)] = self.arrays().items()
+        trace.store(key, array, code >> 8)
 
     def store_beside(self, trace: Trace, x: Value) -> None:
-        self._store_steps(trace, clamp(self._encode(x) - self._visible(trace) + (128 + 127 * 257), 0, 0xFFFF))
-
-    def _store_steps(self, trace: Trace, above_lowest: Value) -> None:
         [(key, array)] = self.arrays().items()
-        steps = (above_lowest - (above_lowest >> 8)) >> 8  # divides by 257
-        trace.store(key, array, minimum(steps, 254) - 127)
+        trace.store(key, array, clamp((self._encode(x) - self._visible(trace) + 128) >> 8, -128, 127))
+
+    @property
+    def _lowest(self) -> int:
+        return -0x8000 + (1 if self.dtype is torch.bfloat16 else 8)  # an fp32 number is 8 fp16 codes wide
 
 
 def choose(dtype: torch.dtype, mode: str) -> WeightFormat:

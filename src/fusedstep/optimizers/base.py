@@ -48,6 +48,7 @@ class Keywords(CommonKeywords, total=False):
 
 
 _FORMATS = {"master_weights": "exact", "state_format": "fp32"}
+_SEE_OPTIMIZER = "as in the optimizer"
 # Keys that torch's schedulers leave in a group, and that would otherwise look like slips.
 _SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
 
@@ -89,7 +90,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _options(self, group: dict[str, Any]) -> GroupOptions:
         reader = Group(group)
-        if group.get("differentiable"):
+        if checks.flag("differentiable", group.get("differentiable") is not None and group["differentiable"]):
             raise ValueError("differentiable=True is not supported: autograd cannot see into the kernels")
         options = GroupOptions(
             rule=self._rule(reader),
@@ -118,11 +119,11 @@ class Optimizer(torch.optim.Optimizer):
             super().add_param_group(param_group)
         finally:
             self.param_groups = groups
-        if groups and ("param_names" in param_group) != ("param_names" in groups[0]):
-            if param_group["params"] and any(group["params"] for group in groups):
-                raise ValueError("all optimizer param groups should be with/without names")
-        self._options(param_group)
+        named = {"param_names" in group for group in (*groups, param_group) if group["params"]}
+        if len(named) > 1:
+            raise ValueError("all optimizer param groups should be with/without names")
         self._check_keys(param_group)
+        self._options(param_group)
         if not {id(p) for group in groups for p in group["params"]}.isdisjoint(map(id, param_group["params"])):
             Roster.of([*groups, param_group], {})
         param_group[progress.KEY] = self._engine.current_progress(groups)
@@ -132,13 +133,14 @@ class Optimizer(torch.optim.Optimizer):
         settings = self._engine.settings
         known = {*self.defaults, *SETTINGS, "params", "param_names", "is_embedding", "maximize", progress.KEY}
         for key, value in group.items():
-            if key in SETTINGS and key not in self.defaults:
-                # ZeroRedundancyOptimizer copies the constructor's keywords into the groups, which is harmless.
-                if getattr(Settings(**{key: value}), key) != getattr(settings, key):
+            if key in SETTINGS and (key not in self.defaults or callable(value)):
+                # ZeroRedundancyOptimizer puts the constructor's keywords into the groups, copies them back from
+                # here, and saves them. A process group cannot be saved, so a marker takes their place.
+                if value != _SEE_OPTIMIZER and getattr(Settings(**{key: value}), key) != getattr(settings, key):
                     raise ValueError(f"{key}={value!r} cannot be set for one group: pass it to the optimizer")
-            elif isinstance(key, str) and key not in known and key not in _SCHEDULERS_KEYS:
-                if hint := checks.nearest(key, known, cutoff=0.8):
-                    warnings.warn(f"the group key {key!r} is not an option; did you mean {hint!r}?", stacklevel=4)
+                group[key] = self.defaults.get(key, _SEE_OPTIMIZER)
+            elif key not in {*known, *_SCHEDULERS_KEYS} and (hint := checks.nearest(str(key), known, cutoff=0.8)):
+                warnings.warn(f"the group key {key!r} is not an option; did you mean {hint!r}?", stacklevel=4)
 
     # Stepping
 

@@ -94,7 +94,7 @@ class BertAdam(Optimizer):
         warmup = -1.0 if group["warmup"] == -1 else group.number("warmup", high=1, below=True)
         t_total = -1.0 if group["t_total"] == -1 else group.number("t_total", above=True)
         name = group["schedule"]
-        if name is not None and name is not self._engine.settings.schedule:
+        if name is not None:
             checks.choice("schedule", name, _SCHEDULES)
         built_in = isinstance(name, str) and t_total > 0 and self._engine.settings.schedule is None
         b1, b2 = (group.number(key, high=1, below=True) for key in ("b1", "b2"))

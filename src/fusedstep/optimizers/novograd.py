@@ -25,6 +25,8 @@ class NovoGradRule(Rule):
     weight_decay: float | None
     grad_averaging: bool
 
+    uses_norm = True
+
     def moments(self) -> tuple[Moment, ...]:
         return Moment("exp_avg"), Moment("exp_avg_sq", Kind.PER_TENSOR)
 

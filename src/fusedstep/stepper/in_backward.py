@@ -7,10 +7,9 @@ import functools
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 
 from fusedstep import clip
-from fusedstep.engine import shards, step
+from fusedstep.engine import ranks, shards, step
 from fusedstep.engine.core import Owner, Survey
 from fusedstep.engine.decide import Scaling
 from fusedstep.engine.outcome import Outcome
@@ -28,7 +27,7 @@ def check(owners: Sequence[Owner], accumulate: int, replicas: Replicas | None, h
         refuse(f"accumulate={accumulate}", "accumulation keeps the gradients that this mode frees")
     if replicas is not None:
         refuse(replicas.name, "a tensor would be updated before its gradient is reduced across ranks")
-    if not has_model and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+    if not has_model and ranks.are_several():
         refuse("several ranks and no model=", "the model may be under DDP, which reduces gradients only later")
     for owner in owners:
         settings = owner._engine.settings

@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,18 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fusedstep import devices
 from fusedstep.engine import ranks, shards
-from fusedstep.stepper.window import Window
-
-
-@dataclass(frozen=True, eq=False)
-class Joined:
-    """A window over all ranks. The tensors stay on the device."""
-
-    share: torch.Tensor  # 1 over the mean weight of a rank; 0 if there is no weight at all
-    loss: torch.Tensor
-    count: torch.Tensor
-    loss_weight: torch.Tensor
-    present: torch.Tensor  # for each parameter, the ranks that may have a gradient
+from fusedstep.stepper.window import Joined, Window
 
 
 class Holders:
@@ -60,36 +48,51 @@ class Replicas(Holders):
         """Whether the coming backward can carry the traffic."""
         return True
 
-    def catch_up(self) -> None:
+    def _catch_up(self) -> None:
         """Stands in for the forward that a rank with an empty window did not run."""
+
+    def _make_holders(self, window: Window, params: Sequence[torch.Tensor]) -> None:
+        """For a window that was loaded, if no forward has run since."""
 
     def _reduce(self) -> None:
         raise NotImplementedError
 
-    def join(self, window: Window, params: Sequence[torch.Tensor], closing: bool) -> Joined:
+    def _join(self, window: Window, params: Sequence[torch.Tensor], closing: bool) -> Joined:
         """One small all-reduce a mesh dimension."""
         device = ranks.device_for(self.groups[0], devices.for_verdict(shards.local(p).device for p in params))
         present = [closing or id(param) in window.sums for param in params]
-        message = devices.upload(
-            np.array([0, window.weight, window.loss_weight, window.count, *present], float), device
-        )
+        numbers = np.array([0, window.loss_weight, window.weight, window.count, *present], np.float64)
+        message = devices.upload(numbers, device)
         if window.loss_sum is not None:
             message[0] = devices.move(window.loss_sum, device)
         for group in self.groups:
             dist.all_reduce(message, group=group)
-        loss, weight, loss_weight, count = message[:4]
+        weight, count = message[2:4]
         share = torch.where(weight > 0, math.prod(group.size() for group in self.groups) / weight, 0)
-        return Joined(share, loss / loss_weight, count, loss_weight, message[4:])
+        return Joined(share, count, message[:2], message[4:])
 
-    def preload(self, window: Window, params: Sequence[torch.Tensor], joined: Joined) -> None:
+    def _preload(self, window: Window, params: Sequence[torch.Tensor], joined: Joined) -> None:
+        window.joined = joined
         for param in params:
             if (total := window.sums.pop(id(param), None)) is not None and (holder := self.holder(param)) is not None:
                 share = devices.move(joined.share, total.device)
                 holder.grad = (total * share).to(getattr(holder, "grad_dtype", None) or holder.dtype)
 
-    def send(self, window: Window, params: Sequence[torch.Tensor], joined: Joined) -> None:
-        """Reduces the window without a backward. Each rank sends zeros for what only others have."""
-        self.preload(window, params, joined)
+    def prepare_backward(self, window: Window, params: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Before the window's last backward, which `window` counts already. Returns the factor for a unit of weight."""
+        joined = self._join(window, params, closing=True)
+        self._preload(window, params, joined)
+        return joined.share
+
+    def send(self, window: Window, params: Sequence[torch.Tensor]) -> None:
+        """Reduces the window without a backward, unless it is empty on all ranks. Each sends zeros for what it lacks."""
+        if not window.count:
+            self._catch_up()
+        joined = self._join(window, params, closing=False)
+        if joined.count == 0:
+            return
+        self._make_holders(window, params)
+        self._preload(window, params, joined)
         present = joined.present.tolist()
         for param, anywhere in zip(params, present, strict=True):
             if anywhere and param.requires_grad and (holder := self.holder(param)) is not None and holder.grad is None:
@@ -119,7 +122,7 @@ class _Ddp(Replicas):
     def will_sync(self) -> bool:
         return all(ddp.require_forward_param_sync for ddp in self._modules)  # DDP decided in the forward
 
-    def catch_up(self) -> None:
+    def _catch_up(self) -> None:
         for ddp in self._modules:
             ddp.reducer._rebuild_buckets()
             if ddp.will_sync_module_buffers():
@@ -193,14 +196,12 @@ class _Fsdp(Replicas):
                 taken[id(param)], managed.unsharded_accumulated_grad = managed.unsharded_accumulated_grad, None
         return taken
 
-    def send(self, window: Window, params: Sequence[torch.Tensor], joined: Joined) -> None:
+    def _make_holders(self, window: Window, params: Sequence[torch.Tensor]) -> None:
         if any(id(param) in window.sums and self.holder(param) is None for param in params):
-            # A window was loaded, and no forward has made the unsharded parameters yet.
             self._states[0]._lazy_init()
             for module in self._modules:
                 module.unshard()
                 module.reshard()
-        super().send(window, params, joined)
 
     def _reduce(self) -> None:
         self.set_sync(True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,35 +15,38 @@ from fusedstep.engine.roster import Roster
 from fusedstep.formats import floats
 from fusedstep.loss_scale import ScaleState
 from fusedstep.optimizers.base import Optimizer
+from fusedstep.stepper.members import Members
 from fusedstep.stepper.plain import Plain
+from fusedstep.stepper.scaler import Scaler
 from fusedstep.stepper.window import Window
-
-Members = Mapping[Hashable, "Optimizer | Plain"]
 
 
 def _named(members: Members) -> dict[str, torch.Tensor]:
-    rosters = {key: Roster.of(member.param_groups, {}) for key, member in members.items()}
+    rosters = {key: Roster.of(member.param_groups, {}) for key, member in members.by_key.items()}
     return {f"{key}/{name}": param for key, roster in rosters.items() for name, param in roster.by_name.items()}
 
 
-def save(members: Members, scale: ScaleState | None, window: Window) -> dict[str, Any]:
+def save(members: Members, scaler: Scaler, window: Window) -> dict[str, Any]:
     def one(member: Optimizer | Plain) -> dict[str, Any]:
         if isinstance(member, Optimizer):
             return member.state_dict()
         member._engine.settle()
         return {"torch": member.optimizer.state_dict(), "progress": copy.deepcopy(member._engine.progress)}
 
+    carried = scaler.value() or 1.0
+    sums = {name: window.sums[id(p)].clone() for name, p in _named(members).items() if id(p) in window.sums}
     return {
         "version": progress.VERSION,
-        "optimizers": {str(key): one(member) for key, member in members.items()},
-        "loss_scale": None if scale is None else dataclasses.asdict(scale),
+        "optimizers": {str(key): one(member) for key, member in members.by_key.items()},
+        "loss_scale": None if scaler.state is None else dataclasses.asdict(scaler.state),
         "window": {
             "count": window.count,
             "weight": window.weight,
             "loss_sum": 0.0 if window.loss_sum is None else window.loss_sum.item(),
             "loss_weight": window.loss_weight,
-            "names": [name for name, param in _named(members).items() if id(param) in window.sums],
-            "sums": {name: window.sums[id(p)].clone() for name, p in _named(members).items() if id(p) in window.sums},
+            "scale": carried,
+            "names": list(sums),
+            "sums": sums,
         },
     }
 
@@ -56,8 +59,8 @@ def _fields(saved: Any, what: str, keys: set[str]) -> Mapping[str, Any]:
     return saved
 
 
-def load(members: Members, saved: Any) -> tuple[ScaleState | None, Window]:
-    """Loads the optimizers, all or none, and returns the rest."""
+def load(members: Members, scaler: Scaler, saved: Any) -> Window:
+    """Loads the optimizers and the scale, all or none, and returns the window."""
     if isinstance(saved, Mapping) and "version" in saved:
         progress.check_version(saved["version"], "the Stepper's checkpoint")
     saved = _fields(saved, "the Stepper's checkpoint", {"version", "optimizers", "loss_scale", "window"})
@@ -65,11 +68,12 @@ def load(members: Members, saved: Any) -> tuple[ScaleState | None, Window]:
     if scale is not None:
         scale = ScaleState(**_fields(scale, "the loss scale", {f.name for f in dataclasses.fields(ScaleState)}))
     window = _window(members, saved["window"])
-    optimizers = _fields(saved["optimizers"], "the checkpoint's 'optimizers'", set(map(str, members)))
+    carried = checks.number("loss scale of the window", saved["window"]["scale"], above=True)
+    optimizers = _fields(saved["optimizers"], "the checkpoint's 'optimizers'", set(map(str, members.by_key)))
 
     installs: list[Callable[[], None]] = []
     plain: list[tuple[Plain, Any, progress.Progress]] = []
-    for key, member in members.items():
+    for key, member in members.by_key.items():
         if isinstance(member, Optimizer):
             installs.append(member._prepare_loading(optimizers[str(key)]))
         else:
@@ -78,7 +82,10 @@ def load(members: Members, saved: Any) -> tuple[ScaleState | None, Window]:
     _load_plain(plain)
     for install in installs:
         install()
-    return scale, window
+    scaler.restore(scale)
+    if (ratio := (scaler.value() or 1.0) / carried) != 1:  # this Stepper was given another loss scale
+        window.sums = {key: total * ratio for key, total in window.sums.items()}
+    return window
 
 
 def _load_plain(plain: list[tuple[Plain, Any, progress.Progress]]) -> None:
@@ -97,7 +104,7 @@ def _load_plain(plain: list[tuple[Plain, Any, progress.Progress]]) -> None:
 
 
 def _window(members: Members, saved: Any) -> Window:
-    saved = _fields(saved, "the window", {"count", "weight", "loss_sum", "loss_weight", "names", "sums"})
+    saved = _fields(saved, "the window", {"count", "weight", "loss_sum", "loss_weight", "scale", "names", "sums"})
     window = Window(checks.integer("count of micro-batches", saved["count"]), checks.number("weight", saved["weight"]))
     window.loss_weight = checks.number("loss_weight", saved["loss_weight"], high=window.weight)
     if not isinstance(saved["loss_sum"], float) or not isinstance(saved["names"], list | tuple):
@@ -110,7 +117,7 @@ def _window(members: Members, saved: Any) -> Window:
     for name, total in sums.items():
         if (param := params.get(name)) is None:
             raise ValueError(f"the window has a gradient for {name}, which is not among the parameters")
-        is_number = isinstance(total, torch.Tensor) and total.dtype.to_real() in floats.DTYPES
+        is_number = isinstance(total, torch.Tensor) and not total.is_meta and total.dtype.to_real() in floats.DTYPES
         if not is_number or total.shape != param.shape or total.is_complex() != param.is_complex():
             raise ValueError(f"the window's gradient for {name} is no floating-point tensor of {list(param.shape)}")
         device = shards.local(param).device

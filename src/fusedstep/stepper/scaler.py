@@ -13,10 +13,14 @@ from fusedstep.loss_scale import LossScale, ScaleState
 
 class Scaler:
     def __init__(self, choice: object) -> None:
-        self._automatic = isinstance(choice, str) and checks.choice("loss_scale", choice, ["auto"]) == "auto"
-        self._policy = LossScale() if self._automatic else choice if isinstance(choice, LossScale) else None
-        self._fixed = None if choice is None or self._policy else checks.number("loss_scale", choice, above=True)
-        self.state = ScaleState(self._policy.init) if isinstance(choice, LossScale) and self._policy else None
+        self._automatic = isinstance(choice, str) and bool(checks.choice("loss_scale", choice, ["auto"]))
+        self._policy: LossScale | None = LossScale() if self._automatic else None
+        self._fixed: float | None = None
+        self.state: ScaleState | None = None  # None while the scale is not dynamic
+        if isinstance(choice, LossScale):
+            self._policy, self.state = choice, ScaleState(choice.init)
+        elif choice is not None and not self._automatic:
+            self._fixed = checks.number("loss_scale", choice, above=True)
         self._unseen: Sequence[Conclusion] = ()  # a step whose verdict the host does not have yet
         self._on_device: torch.Tensor | None = None
 
@@ -53,7 +57,7 @@ class Scaler:
         """Never waits: while a verdict is on its way, the device picks the scale that the host will arrive at."""
         if self._on_device is not None:
             return _widen(loss) * devices.move(self._on_device.float(), loss.device)
-        scale = self.value() if self.state is not None else self._fixed
+        scale = self.value()
         return loss if scale is None else _widen(loss) * scale
 
     def follow(self, conclusions: Sequence[Conclusion]) -> None:

@@ -17,6 +17,16 @@ from fusedstep.engine import shards
 from fusedstep.formats import floats
 
 
+@dataclass(frozen=True, eq=False)
+class Joined:
+    """A window over all ranks. The tensors stay on the device."""
+
+    share: torch.Tensor  # 1 over the mean weight of a rank; 0 if there is no weight at all
+    count: torch.Tensor
+    loss_totals: torch.Tensor
+    present: torch.Tensor  # for each parameter, the ranks that may have a gradient
+
+
 @dataclass(eq=False)
 class Window:
     count: int = 0
@@ -25,6 +35,7 @@ class Window:
     loss_sum: torch.Tensor | None = None  # Σ weight x loss
     loss_weight: float = 0.0  # of the micro-batches that came with a loss
     held: float | None = None  # the weight of the one micro-batch whose gradients are still in `.grad`
+    joined: Joined | None = None  # set once `.grad` has the gradient of all ranks
     extras: dict[str, Any] = field(default_factory=dict)
 
     def add(self, loss: torch.Tensor | None, weight: float) -> None:
@@ -56,5 +67,10 @@ class Window:
             if dense_sums:
                 torch._foreach_add_(dense_sums, dense_gradients, alpha=weight)
 
-    def mean_loss(self) -> torch.Tensor | None:
-        return None if self.loss_sum is None else self.loss_sum / self.loss_weight
+    def loss_totals(self) -> torch.Tensor | None:
+        """Σ weight x loss and Σ weight, over all ranks once they are joined."""
+        if self.joined is not None:
+            return self.joined.loss_totals
+        if self.loss_sum is None:
+            return None
+        return torch.stack([self.loss_sum, torch.full_like(self.loss_sum, self.loss_weight)])

@@ -1,0 +1,195 @@
+"""A Stepper on DDP and on FSDP2, against one process on the joined batch."""
+
+import io
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, _fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from world import Reference, adamw, assert_same_everywhere, batch, loss_of, network, on_ranks, shard, whole
+
+import fusedstep as fs
+
+
+def wrap(kind, model):
+    """The wrapped model, and a list that grows by one whenever the first layer's gradients are sent."""
+    sends = []
+    if kind.startswith("ddp"):
+        options = {"ddp-unused": {"find_unused_parameters": True}, "ddp-views": {"gradient_as_bucket_view": True}}
+        model = DistributedDataParallel(model, **options.get(kind, {}))
+        hook = default_hooks.fp16_compress_hook if kind == "ddp-fp16" else default_hooks.allreduce_hook
+
+        def counting(state, bucket):
+            sends.append(bucket.index())
+            return hook(state, bucket)
+
+        model.register_comm_hook(None, counting)
+        return model, sends
+    group, original = _fully_shard._fsdp_param_group, _fully_shard._fsdp_collectives.foreach_reduce
+
+    def reduce(params, *args):
+        sends.extend(0 for param in params if param._orig_size == (7, 5))
+        return original(params, *args)
+
+    group.foreach_reduce = reduce
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard")) if kind == "hsdp" else None
+    policy = MixedPrecisionPolicy(reduce_dtype=torch.float64 if kind == "fsdp-wide" else None)
+    return shard(model, mesh, mp_policy=policy), sends
+
+
+def train(kind, accumulate):
+    rank, ranks = dist.get_rank(), range(dist.get_world_size())
+    model, sends = wrap(kind, network())
+    scale = fs.LossScale(init=256)
+    stepper = fs.Stepper(adamw(model.parameters()), accumulate=accumulate, model=model, loss_scale=scale)
+    reference, index = Reference(), 0
+    # Full windows, one with an overflow on one rank, one with an empty micro-batch there, and a short one.
+    for event in [None, "overflow", "empty", "short", None]:
+        batches, report = [], None
+        sends.clear()
+        for k in range(max(accumulate - 1, 1) if event == "short" else accumulate):
+            index += 1
+            sizes = [0 if event == "empty" and r == 1 and k != 1 else None for r in ranks]
+            batches += [batch(index, r, sizes[r]) for r in ranks]
+            x, y = batch(index, rank, sizes[rank])
+            loss = loss_of(model, x, y) * (math.inf if (event, rank, k) == ("overflow", 1, 0) else 1)
+            assert report is None
+            report = stepper.optimize(loss, weight=len(x))
+        report = report or stepper.flush()
+        assert sends == [0]
+        assert report.applied == (event != "overflow")
+        if report.applied:
+            reference.step(batches)
+            assert report.loss == pytest.approx(reference.loss, rel=1e-3 if kind == "ddp-fp16" else 1e-5)
+            assert report.grad_norm == pytest.approx(reference.grad_norm, rel=2e-3 if kind == "ddp-fp16" else 1e-5)
+        reference.check(model, atol=1e-4 if kind == "ddp-fp16" else 1e-6)
+        assert_same_everywhere([whole(p) for p in model.parameters()] + [report.step, report.loss_scale])
+    assert (report.step, report.loss_scale) == (4, 128)
+    assert stepper.flush() is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "accumulate"),
+    [
+        ("ddp", 1),
+        ("fsdp", 1),
+        *((kind, 3) for kind in ("ddp", "ddp-unused", "ddp-views", "ddp-fp16", "fsdp", "fsdp-wide")),
+    ],
+)
+def test_ranks_match_one_process_and_send_once_a_window(kind, accumulate):
+    on_ranks(2, train, kind, accumulate)
+
+
+def test_a_two_dimensional_mesh_matches_one_process():
+    on_ranks(4, train, "hsdp", 3)
+
+
+def resume_mid_window(kind):
+    def make():
+        model, _ = wrap(kind, network())
+        return model, fs.Stepper(adamw(model.parameters()), accumulate=4, model=model)
+
+    def feed(model, stepper, indices):
+        for index in indices:
+            x, y = batch(index, dist.get_rank())
+            stepper.optimize(loss_of(model, x, y), weight=len(x))
+        stepper.flush()
+        return [whole(p) for p in model.parameters()]
+
+    for last in (6, 9):  # the loaded window is flushed at once, or filled up
+        model, stepper = make()
+        for index in range(6):
+            x, y = batch(index, dist.get_rank())
+            stepper.optimize(loss_of(model, x, y), weight=len(x))
+        file = io.BytesIO()
+        torch.save((model.state_dict(), stepper.state_dict()), file)
+        expected = feed(model, stepper, range(6, last))
+        model, stepper = make()
+        file.seek(0)
+        weights, state = torch.load(file, weights_only=True)
+        model.load_state_dict(weights)
+        stepper.load_state_dict(state)
+        torch.testing.assert_close(feed(model, stepper, range(6, last)), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_half_filled_window_resumes(kind):
+    on_ranks(2, resume_mid_window, kind)
+
+
+def uneven_ends():
+    rank, model, reference = dist.get_rank(), network(), Reference()
+    model.register_buffer("shared", torch.zeros(1))
+    model = DistributedDataParallel(model)
+    stepper, index = fs.Stepper(adamw(model.parameters()), accumulate=3, model=model), 0
+    for counts in [(3, 3), (2, 0), (3, 2), (1, 2)]:
+        index += 3
+        report = None
+        for k in range(counts[rank]):
+            x, y = batch(index + k, rank)
+            report = stepper.optimize(loss_of(model, x, y), weight=len(x))
+        assert (report or stepper.flush()).applied
+        reference.step([batch(index + k, r) for r in range(2) for k in range(counts[r])])
+        reference.check(model)
+
+    stepper.backward(loss_of(model, *batch(0, rank, size=0)), weight=0)
+    assert stepper.flush().reason == "no gradients"
+    reference.check(model)
+
+    x, y = batch(50, rank)
+    gradients = torch.autograd.grad(stepper.scale(loss_of(model, x, y)), list(model.parameters()))
+    stepper.apply_gradients(zip(gradients, model.parameters(), strict=True), weight=len(x))
+    assert stepper.flush().loss is None
+    reference.step([batch(50, r) for r in range(2)])
+    reference.check(model)
+
+
+def test_ddp_ranks_may_end_unevenly_or_bring_their_own_gradients():
+    on_ranks(2, uneven_ends)
+
+
+def stochastic_replicas():
+    model = DistributedDataParallel(network(torch.bfloat16, width=80))
+    before = [p.detach().clone() for p in model.parameters()]
+    torch.manual_seed(dist.get_rank())
+    optimizer = adamw(model.parameters(), lr=1e-4, eps=1e-8, master_weights="stochastic", state_format="int8")
+    stepper = fs.Stepper(optimizer, accumulate=2, model=model)
+    for index in range(7):
+        x, y = batch(index, dist.get_rank())
+        stepper.optimize(loss_of(model, x, y), weight=len(x))
+    stepper.flush()
+    assert not torch.equal(before[2], list(model.parameters())[2])
+    assert_same_everywhere([list(model.parameters()), optimizer.state_dict()["state"]])
+
+
+def test_replicas_stay_equal_with_stochastic_rounding():
+    on_ranks(2, stochastic_replicas)
+
+
+def refusals():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    ddp, sharded = DistributedDataParallel(network()), shard(network())
+    for model, name in [(ddp, "DDP"), (sharded, "FSDP2")]:
+        with pytest.raises(ValueError, match=name):
+            fs.Stepper(fs.SGD(model.parameters()), model=model, in_backward=True)
+    with pytest.raises(ValueError, match="DDP"):
+        fs.Stepper(fs.SGD(ddp.parameters()), in_backward=True)
+    with pytest.warns(RuntimeWarning, match="model="):
+        fs.Stepper(fs.SGD(ddp.parameters())).optimize(loss_of(ddp, *batch(0, 0)), weight=3)
+
+    for use_orig_params in (False, True):
+        old = FullyShardedDataParallel(nn.Linear(4, 4), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+        with pytest.raises(ValueError, match="FSDP1"):
+            fs.SGD(old.parameters()).step()
+        with pytest.raises(ValueError, match="FSDP1"):
+            fs.Stepper(fs.SGD(old.parameters()), model=old)
+
+
+def test_what_is_not_supported_is_refused_by_name():
+    on_ranks(2, refusals)

@@ -1,0 +1,104 @@
+"""Runs a function on several gloo ranks, and the small training problem that those tests share."""
+
+import multiprocessing
+import tempfile
+import time
+import warnings
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fusedstep as fs
+
+multiprocessing.set_forkserver_preload(
+    ["fusedstep", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict", "pytest"]
+)
+
+
+def _main(rank, size, store, function, args):
+    torch.set_num_threads(1)
+    warnings.filterwarnings("error", module="fusedstep")
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), size, rank)
+    function(*args)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def on_ranks(size, function, *args):
+    with tempfile.TemporaryDirectory() as directory:
+        arguments = (size, f"{directory}/store", function, args)
+        ranks = torch.multiprocessing.start_processes(_main, arguments, size, join=False, start_method="forkserver")
+        deadline = time.monotonic() + 240
+        while not ranks.join(timeout=1):
+            if time.monotonic() > deadline:
+                for process in ranks.processes:
+                    process.kill()
+                raise TimeoutError("the ranks hang")
+
+
+def network(dtype=torch.float32, width=7):
+    """Its shards are uneven, and the last layer's are empty on every rank but the first."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(5, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1)).to(
+        dtype
+    )
+
+
+def batch(index, rank, size=None):
+    generator = torch.Generator().manual_seed(100 * index + rank)
+    size = 2 + (3 * index + 5 * rank) % 7 if size is None else size
+    return torch.randn(size, 5, generator=generator), torch.randn(size, 1, generator=generator)
+
+
+def loss_of(model, x, y):
+    return (model(x.to(next(model.parameters()).dtype)) - y).square().mean()
+
+
+def adamw(params, **keywords):
+    return fs.AdamW(params, **{"lr": 0.01, "eps": 1e-3, "clip": 0.1} | keywords)
+
+
+class Reference:
+    """One process in float64, with torch's own clipping and AdamW."""
+
+    def __init__(self, model=None):
+        self.model = (model or network()).double()
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.01, eps=1e-3)
+
+    def step(self, batches):
+        x, y = (torch.cat(parts) for parts in zip(*batches, strict=True))
+        self.optimizer.zero_grad()
+        loss = loss_of(self.model, x, y)
+        loss.backward()
+        self.loss = loss.item()
+        self.grad_norms = [p.grad.norm().item() for p in self.model.parameters()]
+        self.grad_norm = nn.utils.clip_grad_norm_(self.model.parameters(), 0.1).item()
+        assert self.grad_norm > 0.1
+        self.optimizer.step()
+
+    def check(self, model, atol=1e-6):
+        for ours, theirs in zip(model.parameters(), self.model.parameters(), strict=True):
+            torch.testing.assert_close(whole(ours).double(), theirs.detach(), rtol=0, atol=atol)
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
+
+
+def assert_same_everywhere(value):
+    found = [None] * dist.get_world_size()
+    dist.all_gather_object(found, value)
+    torch.testing.assert_close(found, [found[0]] * len(found), rtol=0, atol=0)
+
+
+def shard(model, mesh=None, **keywords):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))
+    for layer in model[:-1]:
+        if isinstance(layer, nn.Linear):
+            fully_shard(layer, mesh=mesh, **keywords)
+    return fully_shard(model, mesh=mesh, **keywords)

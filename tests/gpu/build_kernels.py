@@ -1,0 +1,97 @@
+"""Compiles kernels for three GPUs, with none present, and prints what came out as JSON.
+
+It is a program of its own because Triton cannot compile in a process that interprets.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+import fusedstep as fs
+from fusedstep import programs
+from fusedstep.backends.gpu import compiler, source
+from fusedstep.engine.layout import Layout
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+F32, F64, BF16, FP16 = torch.float32, torch.float64, torch.bfloat16, torch.float16
+
+# Rules and formats meet only through fp32 values, so each has to appear once, not in every pairing.
+UPDATES = [
+    ("AdamW", {}, F32, "exact", "fp32"),
+    ("AdamW", {}, BF16, "exact", "fp32"),
+    ("AdamW", {}, BF16, "compact", "int8"),
+    ("Adam", {"amsgrad": True, "weight_decay": 0.1}, F64, "exact", "fp32"),
+    ("SGD", {"momentum": 0.9, "nesterov": True}, FP16, "exact", "fp32"),
+    ("Adadelta", {}, BF16, "exact", "bf16"),
+    ("Adagrad", {}, FP16, "compact", "bf16"),
+    ("Adamax", {}, BF16, "stochastic", "int8"),
+    ("RMSprop", {"centered": True, "momentum": 0.5}, F32, "exact", "fp32"),
+    ("Lion", {}, FP16, "stochastic", "fp32"),
+    ("NovoGrad", {}, F32, "exact", "fp32"),
+    ("BertAdam", {"t_total": 10}, F32, "exact", "fp32"),
+]
+
+
+def kernels():
+    for name, options, dtype, master, state in UPDATES:
+        param = torch.zeros(64, 64, dtype=dtype)
+        optimizer = getattr(fs, name)([param], lr=0.1, master_weights=master, state_format=state, **options)
+        group = optimizer._options(optimizer.param_groups[0])
+        layout = Layout.of(param, group, False, False)
+        extras = (
+            {"clamps": True, "averages": True, "stats": "f64", "maximize": True} if name in ("SGD", "Adamax") else {}
+        )
+        recipe = programs.Recipe(group.rule.static(), layout.weights, layout.moments, dtype, gated=True, **extras)
+        yield f"{name} {dtype} {master} {state}", compiler.kernel(programs.update(recipe)), source.SIGNATURE
+    for what in [
+        programs.Measurement(F32, "f64"),
+        programs.Measurement(BF16, "f64", absolute=True),
+        programs.Measurement(FP16, "f64", clamped=True),
+        programs.Measurement(F64, "f64", power=True, rescaled=True),
+    ]:
+        yield str(what), compiler.kernel(programs.measure(what)), source.SIGNATURE
+    yield "fold", compiler.fold(("max", "sum")), source.FOLD_SIGNATURE
+
+
+def describe(built):
+    if "ptx" not in built.asm:
+        code = built.asm["amdgcn"]
+        spilled = int(re.search(r"\.vgpr_spill_count:\s*(\d+)", code)[1])
+        return {
+            "loads": "load_dwordx4" in code,
+            "stores": "store_dwordx4" in code,
+            "spills": spilled,
+            "atomics": "atomic" in code,
+        }
+    code = built.asm["ptx"]
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:  # registers are spilled after the PTX, by ptxas
+        cubin.write(built.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    return {
+        "loads": bool(re.search(r"ld\.global\S*\.(v4\.[bf]32|v2\.[bf]64)", code)),
+        "stores": bool(re.search(r"st\.global\S*\.(v4\.[bf]32|v2\.[bf]64)", code)),
+        "spills": len(re.findall(r"(ld|st)\.local", code)) + int(re.search(r"STACK:(\d+)", usage)[1]),
+        "atomics": bool(re.search(r"\b(atom|red)\.", code)),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+    }
+
+
+if __name__ == "__main__":
+    target = TARGETS[sys.argv[1]]
+    results = {
+        name: describe(triton.compile(ASTSource(kernel, signature), target=target, options=dict(compiler.OPTIONS)))
+        for name, kernel, signature in kernels()
+    }
+    print(json.dumps(results, indent=1))
