@@ -15,7 +15,7 @@ from fusedstep.optimizers.rmsprop import RMSprop
 from fusedstep.optimizers.sgd import SGD
 
 try:
-    import accelerate  # noqa: F401 (Trainer cannot run without it)
+    import accelerate  # type: ignore[import-untyped]  # noqa: F401 (Trainer cannot run without it)
     from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 except ImportError as error:
     raise ImportError("FusedTrainer needs transformers and accelerate: install 'fusedstep[transformers]'") from error

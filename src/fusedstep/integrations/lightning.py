@@ -64,7 +64,7 @@ class _Monitor(Callback):
             pl_module.log(f"skipped_steps{suffix}", float(self._skips[place]))
         self._unlogged.clear()
 
-    def on_train_end(self, *args: Any) -> None:
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         for link in self._links.values():
             link.hand_over(None)
         self._links, self._unlogged, self.clipped = {}, set(), set()

@@ -1,0 +1,236 @@
+"""Accelerate and Trainer with our optimizers unchanged, and FusedTrainer."""
+
+import math
+
+import pytest
+import torch
+from toy_regression import LIMIT, LR, STEPS, Net, assert_reaches, batches, by_norm, decay, oracle, rows, weights
+
+import fusedstep as fs
+
+accelerate = pytest.importorskip("accelerate")
+transformers = pytest.importorskip("transformers")
+
+from fusedstep.integrations import FusedTrainer  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:fusedstep skipped")
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    yield
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerate.state.GradientState._reset_state()
+
+
+@pytest.fixture
+def build(tmp_path):
+    def build(cls=FusedTrainer, optimizer=None, data=None, model=None, given=None, **options):
+        model = model or Net()
+        defaults = {"max_steps": STEPS, "learning_rate": LR, "max_grad_norm": LIMIT, "per_device_train_batch_size": 4}
+        quiet = {"logging_steps": 1, "save_steps": 3, "use_cpu": True, "disable_tqdm": True, "report_to": "none"}
+        args = transformers.TrainingArguments(
+            tmp_path, train_sampling_strategy="sequential", **defaults | quiet | options
+        )
+        return cls(
+            model=model,
+            args=args,
+            train_dataset=rows(data or batches()),
+            optimizers=(optimizer and optimizer(model.parameters()), None),
+            optimizer_cls_and_kwargs=given,
+        )
+
+    return build
+
+
+def adamw(**keywords):
+    return lambda params: fs.AdamW(params, LR, weight_decay=0, **keywords)
+
+
+def logged(trainer, key):
+    return [entry[key] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def test_accelerate_with_accumulation_across_a_resume(tmp_path):
+    def train(data, resume=False):
+        accelerator, model = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2), Net()
+        optimizer = adamw(clip=LIMIT)(model.parameters())
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, decay)
+        model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+        if resume:
+            accelerator.load_state(tmp_path)
+        for batch in data:
+            for x, labels in zip(batch["x"].chunk(2), batch["labels"].chunk(2), strict=True):
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(x, labels)["loss"])
+                    optimizer.step()
+                    scheduler.step()
+                    optimizer.zero_grad()
+        accelerator.save_state(tmp_path)
+        return model, optimizer
+
+    train(batches()[:3])
+    resumed, optimizer = train(batches()[3:], resume=True)
+    assert optimizer.optimizer.report.step == STEPS
+    assert_reaches(resumed, oracle(batches(), by_norm(LIMIT), decay).weights)
+    assert weights(resumed).equal(weights(train(batches())[0]))
+
+
+WAYS = {
+    "instance": {"optimizer": adamw()},
+    "class": {"given": (fs.AdamW, {"lr": LR})},
+}
+
+
+@pytest.mark.parametrize("cls", [transformers.Trainer, FusedTrainer])
+@pytest.mark.parametrize("way", WAYS)
+def test_trainers_reach_torchs_weights_across_a_resume(build, tmp_path, cls, way):
+    reference, whole, resumed = build(transformers.Trainer), build(cls, **WAYS[way]), build(cls, **WAYS[way])
+    reference.train()
+    whole.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    assert_reaches(whole.model, weights(reference.model))
+    assert_reaches(whole.model, oracle(batches(), by_norm(LIMIT), decay).weights)
+    assert weights(resumed.model).equal(weights(whole.model))
+    assert logged(whole, "grad_norm") == pytest.approx(logged(reference, "grad_norm"), rel=1e-5)
+
+
+@pytest.mark.parametrize("cls", [transformers.Trainer, FusedTrainer])
+def test_bf16_weights_resume_bit_for_bit(build, tmp_path, cls):
+    whole, resumed = (build(cls, adamw(), model=Net().bfloat16()) for _ in range(2))
+    whole.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    for ours, theirs in zip(resumed.model.parameters(), whole.model.parameters(), strict=True):
+        assert resumed.optimizer.optimizer.master(ours).equal(whole.optimizer.optimizer.master(theirs))
+
+
+def test_a_run_of_trainer_with_torch_resumes_in_fused_trainer(build, tmp_path):
+    reference, resumed = build(transformers.Trainer), build()
+    reference.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    assert_reaches(resumed.model, weights(reference.model))
+    assert resumed.state.log_history[-2]["skipped_steps"] == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "cls"),
+    [
+        (
+            {"weight_decay": 0.1, "adam_beta1": 0.8, "adam_beta2": 0.9, "adam_epsilon": 1e-3, "warmup_steps": 2},
+            fs.AdamW,
+        ),
+        ({"optim": "adamw_torch", "gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}, fs.AdamW),
+        ({"optim": "sgd", "optim_args": "momentum=0.9"}, fs.SGD),
+        ({"optim": "adagrad"}, fs.Adagrad),
+        ({"optim": "rmsprop", "learning_rate": 1e-3}, fs.RMSprop),
+        ({"optim": "adafactor"}, transformers.Adafactor),
+    ],
+)
+def test_fused_trainer_builds_the_optimizer_from_the_arguments(build, options, cls):
+    reference, trainer = build(transformers.Trainer, **options), build(**options)
+    reference.train()
+    trainer.train()
+    assert type(trainer.optimizer.optimizer) is cls
+    assert_reaches(trainer.model, weights(reference.model))
+    for key in ("grad_norm", "learning_rate"):
+        assert logged(trainer, key) == pytest.approx(logged(reference, key), rel=1e-5)
+
+
+def test_a_class_takes_its_missing_rate_from_the_arguments(build):
+    given = fs.AdamW, {"eps": 1e-3}
+    optimizer = build(given=given, adam_beta2=0.9).create_optimizer()
+    assert [optimizer.defaults[key] for key in ("lr", "betas", "eps")] == [LR, (0.9, 0.9), 1e-3]
+    assert given[1] == {"eps": 1e-3}
+
+
+@pytest.mark.parametrize("limit", [LIMIT, 0])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_skip_is_logged_and_holds_the_schedule(build, tmp_path, monkeypatch, limit, scaled):
+    data = batches(bad=[1, 4])
+    expected = oracle(data, by_norm(limit) if limit else None, decay)
+    monkeypatch.setattr(accelerate.Accelerator, "clip_grad_norm_", lambda *_: pytest.fail("an extra pass"))
+    for checkpoint in (None, str(tmp_path / "checkpoint-3")):
+        trainer = build(data=data, max_grad_norm=limit)
+        if scaled:  # what fp16=True does on a GPU
+            trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+        trainer.train(resume_from_checkpoint=checkpoint)
+        assert_reaches(trainer.model, expected.weights)
+        assert logged(trainer, "skipped_steps") == [0, 1, 1, 1, 2, 2]
+        assert logged(trainer, "learning_rate") == pytest.approx(expected.rates)
+        norms = [norm if math.isfinite(norm) else math.nan for norm in logged(trainer, "grad_norm")]
+        assert norms == pytest.approx(expected.norms, rel=1e-5, nan_ok=True)
+        assert not scaled or trainer.accelerator.scaler.get_scale() == 256
+
+
+def test_the_optimizers_own_schedule_shows_in_the_log(build):
+    trainer = build(optimizer=adamw(schedule=lambda step: decay(step - 1)), lr_scheduler_type="constant")
+    trainer.train()
+    assert logged(trainer, "learning_rate") == pytest.approx(oracle(batches(), schedule=decay).rates)
+
+
+@pytest.mark.parametrize("limit", [0, 1.0, 2.0])
+def test_the_optimizers_own_clip_stands_if_nothing_else_was_asked(build, limit):
+    trainer = build(optimizer=adamw(clip=2.0), max_grad_norm=limit)
+    trainer.train()
+    assert_reaches(trainer.model, oracle(batches(), by_norm(2.0), decay).weights)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "own"),
+    [(adamw(clip=2.0), r"AdamW has clip=GlobalNorm\(limit=2"), (lambda p: fs.BertAdam(p, LR), "has max_grad_norm=1.0")],
+)
+def test_two_different_limits_are_refused(build, optimizer, own):
+    trainer = build(optimizer=optimizer)
+    with pytest.raises(ValueError, match=rf"max_grad_norm={LIMIT}\).*{own}"):
+        trainer.train()
+    assert weights(trainer.model).equal(weights(Net()))
+    trainer.args.max_grad_norm = 1.0
+    trainer.train()
+    assert trainer.optimizer.optimizer.report.step == STEPS
+
+
+def test_the_limit_may_change_between_runs(build):
+    trainer = build(data=batches(bad=[1]))
+    callbacks = list(trainer.callback_handler.callbacks)
+    for limit in (LIMIT, 0.3, 0):
+        trainer.args.max_grad_norm = limit
+        trainer.train()
+        report = trainer.optimizer.optimizer.report
+        assert report.clip_factor == pytest.approx(limit / report.grad_norm if limit else 1, rel=1e-5)
+        assert logged(trainer, "skipped_steps")[-1] == 1
+        assert logged(trainer, "learning_rate") == pytest.approx([LR * decay(k) for k in (0, 1, 1, 2, 3, 4)])
+    assert trainer.callback_handler.callbacks == callbacks
+
+
+def test_an_empty_group_and_frozen_weights(build):
+    def biases_only():
+        model = Net()
+        model.first.weight.requires_grad = model.second.weight.requires_grad = False
+        return model
+
+    reference, trainer = build(transformers.Trainer, model=biases_only()), build(model=biases_only())
+    reference.train()
+    trainer.train()
+    assert [len(group["params"]) for group in trainer.optimizer.param_groups] == [0, 2]
+    assert_reaches(trainer.model, weights(reference.model))
+
+
+def test_divergence_names_the_models_tensors(build):
+    with pytest.raises(fs.DivergedError, match=r"first\.weight"):
+        build(given=(fs.AdamW, {"max_skips": 2}), data=batches(bad=[1, 2])).train()
+
+
+def test_a_torch_optimizer_is_left_to_trainer(build):
+    trainer = build(optimizer=lambda params: torch.optim.AdamW(params, LR, weight_decay=0))
+    trainer.train()
+    expected = oracle(batches(), by_norm(LIMIT), decay)
+    assert_reaches(trainer.model, expected.weights)
+    assert logged(trainer, "grad_norm") == pytest.approx(expected.norms, rel=1e-5)
+
+
+@pytest.mark.parametrize("flag", ["is_deepspeed_enabled", "is_fsdp_enabled"])
+def test_flat_shards_are_refused(build, flag):
+    trainer = build()
+    setattr(trainer, flag, True)
+    with pytest.raises(ValueError, match="DeepSpeed or FSDP1"):
+        trainer.train()
