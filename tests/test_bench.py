@@ -27,7 +27,6 @@ def no_other_libraries(monkeypatch):
     """Where they are installed, they take minutes to build their kernels."""
     monkeypatch.setattr(libraries, "DEEPSPEED", libraries.Library("absent_library", "Adam"))
     monkeypatch.setattr(libraries, "EIGHT_BIT", ())
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # the benchmark would leave it set for other tests
 
 
 def measured(suite, setup=QUICK):

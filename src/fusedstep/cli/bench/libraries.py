@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -26,7 +25,6 @@ class Library:
 
     def enter(self, load: Workload) -> Contender:
         """Takes one step too, since that is when most of them build their kernels."""
-        os.environ.setdefault("HF_HUB_OFFLINE", "1")  # bitsandbytes looks for kernels online as it is imported
         make = getattr(importlib.import_module(self.module), self.optimizer)
         name = f"{self.package} {metadata.version(self.package)} {self.optimizer}"
         contender = torch_peers.plain(name, load, lambda params: make(params, weight_decay=0.01))
