@@ -24,3 +24,8 @@ $(VENV)/.installed: pyproject.toml
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@
+
+gpu-check:
+	mkdir -p results
+	$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this Python sees no GPU'"
+	PYTHONPATH=src $(GPU_PYTHON) tests/gpu/check.py results/gpu-check.txt

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Engine:
-    """All that changes lives in this one object, because some trainers' wrappers keep attribute writes to themselves."""
+    """All that changes lives in this one object, as some trainers' wrappers keep attribute writes to themselves."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

@@ -30,7 +30,7 @@ class Familiar:
 class Gradients:
     """By place in the roster. Of a sparse gradient, `tensors` has the rows that are there and `rows` their indices."""
 
-    def __init__(self, roster: Roster, given: list[torch.Tensor | None], familiar: Familiar | None) -> None:
+    def __init__(self, roster: Roster, given: list[Any], familiar: Familiar | None) -> None:
         self._roster = roster
         self.tensors: list[Any] = given
         self.rows: dict[int, torch.Tensor] = {}

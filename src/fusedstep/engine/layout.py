@@ -41,7 +41,7 @@ class Layout:
 
     def keys(self) -> list[str]:
         """The arrays of the state that kernels read."""
-        keys = [key for format in (self.weights, *self.moments) for key in format.arrays()]
+        keys = [*self.weights.arrays(), *(key for moment in self.moments for key in moment.arrays())]
         return [*keys, programs.AVERAGE] if self.averages else keys
 
     def operand(self, param: torch.Tensor, entry: dict[str, torch.Tensor]) -> Operand:

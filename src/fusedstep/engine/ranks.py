@@ -73,7 +73,7 @@ class Mesh:
         self._dimensions = [(group, place.put(split)) for group, split in found.values()]
 
     def join(self, figures: Numbers, orders: Sequence[float]) -> Numbers:
-        """`figures` has a column of norms for each parameter. Shards join; of replicas the largest, or a NaN, counts."""
+        """`figures` has a column of norms a parameter. Shards join; of replicas the largest, or a NaN, counts."""
         for group, split in self._dimensions:
             gathered, xp = gather(figures, group, self._place), self._place.xp
             figures = xp.where(split, join(gathered, orders, self._place), xp.amax(gathered, 0))

@@ -7,9 +7,10 @@ import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, ParamSpec, TypedDict, TypeVar
 
 import torch
+from torch import _compile
 from torch.optim.optimizer import ParamsT
 
 from fusedstep import backends, checks, clip
@@ -47,10 +48,18 @@ class Keywords(CommonKeywords, total=False):
     schedule: Callable[[int], float] | None
 
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
 _FORMATS = {"master_weights": "exact", "state_format": "fp32"}
 _SEE_OPTIMIZER = "as in the optimizer"
 # Keys that torch's schedulers leave in a group, and that would otherwise look like slips.
 _SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
+
+
+def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`torch.compiler.disable`, without the seconds that importing the compiler would add to our own import."""
+    return _compile._disable_dynamo(function)
 
 
 def own_arguments(scope: dict[str, Any]) -> dict[str, Any]:
@@ -77,7 +86,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def state(self) -> defaultdict[torch.Tensor, Any]:
-        """As in torch, and free to edit. Whoever reads it may keep a part, so from then on each step checks all of it."""
+        """As in torch, and free to edit. A reader may keep a part, so from then on each step checks all of it."""
         self._engine.epoch = None
         return self._engine.state
 
@@ -151,7 +160,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """Asks GradScaler to leave unscaling to the step. Lightning then refuses its own clipping, so only if needed."""
+        """Has GradScaler leave unscaling to the step. Lightning then refuses to clip, so only where needed."""
         has_half = any(p.dtype is torch.float16 for group in self.param_groups for p in group["params"])
         return has_half or self._engine.settings.clip is not None
 
@@ -170,8 +179,7 @@ class Optimizer(torch.optim.Optimizer):
             finally:
                 self._engine.in_hooks = False
 
-        wrapped: Callable[..., Any] = torch._disable_dynamo(once)
-        return wrapped
+        return uncompiled(once)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """One update from the parameters' `.grad`, which it does not change. Returns what `closure` returned."""
@@ -183,6 +191,7 @@ class Optimizer(torch.optim.Optimizer):
         self._step(None, Scaling(getattr(self, "grad_scale", None), overflowed=getattr(self, "found_inf", None)))
         return loss
 
+    @uncompiled
     def apply_gradients(self, pairs: Iterable[Any]) -> StepReport:
         """One update from `(gradient, parameter)` or `(gradient, (name, parameter))` pairs. `.grad` is not touched."""
         given = read_pairs(pairs, self._engine.roster(self.param_groups).by_id)
@@ -248,7 +257,7 @@ class Optimizer(torch.optim.Optimizer):
             self.state = state["state"]
 
 
-def as_step(optimizer: torch.optim.Optimizer, work: Callable[[], Any]) -> Any:
+def as_step(optimizer: torch.optim.Optimizer, work: Callable[[], _R]) -> _R:
     """Does `work` as if it were the optimizer's `step()`: between its hooks, and in its scheduler's sight."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
     return optimizer.profile_hook_step(lambda *_, **__: work())(optimizer)

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -85,7 +85,7 @@ class BertAdam(Optimizer):
         max_grad_norm: float = 1.0,
         **keywords: Unpack[CommonKeywords],
     ) -> None:
-        defaults, settings = own_arguments(locals()), Keywords(**keywords)
+        defaults, settings = own_arguments(locals()), cast(Keywords, keywords)
         if callable(schedule):
             defaults["schedule"], settings["schedule"] = None, schedule
         super().__init__(params, defaults, settings)

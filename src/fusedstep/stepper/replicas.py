@@ -85,7 +85,7 @@ class Replicas(Holders):
         return joined.share
 
     def send(self, window: Window, params: Sequence[torch.Tensor]) -> None:
-        """Reduces the window without a backward, unless it is empty on all ranks. Each sends zeros for what it lacks."""
+        """Reduces the window without a backward, unless all ranks' are empty. Zeros stand for what a rank lacks."""
         if not window.count:
             self._catch_up()
         joined = self._join(window, params, closing=False)
@@ -157,7 +157,7 @@ class _Nothing(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: torch.Tensor) -> tuple[None, ...]:
-        return (None,) * ctx.count
+        return (None,) * int(ctx.count)
 
 
 class _Fsdp(Replicas):

@@ -14,6 +14,7 @@ from fusedstep.engine.decide import Scaling
 from fusedstep.engine.outcome import Conclusion, Outcome
 from fusedstep.engine.roster import read_pairs
 from fusedstep.loss_scale import LossScale
+from fusedstep.optimizers.base import uncompiled
 from fusedstep.report import StepReport
 from fusedstep.stepper import in_backward as backward_mode
 from fusedstep.stepper import replicas, saving
@@ -88,7 +89,7 @@ class Stepper:
         self._notice_dtypes()
         return self._scaler.apply(loss)
 
-    @torch._disable_dynamo
+    @uncompiled
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor = 1) -> None:
         """Adds a micro-batch to the window. One of weight 0 adds nothing, whatever its loss."""
         weight = self._admit(weight)
@@ -102,7 +103,7 @@ class Stepper:
         else:
             self._backward_here(scaled, loss, weight)
 
-    @torch._disable_dynamo
+    @uncompiled
     def apply_gradients(
         self, pairs: Iterable[Any], weight: float | torch.Tensor = 1, *, extras: Mapping[str, Any] | None = None
     ) -> StepReport | None:
@@ -121,7 +122,7 @@ class Stepper:
             self._set_sync()
         return self.step() if window.count >= self._accumulate else None
 
-    @torch._disable_dynamo
+    @uncompiled
     def step(self) -> StepReport:
         """Closes the window: one update from all that it holds. It also clears the gradients."""
         window = self._window

@@ -117,7 +117,8 @@ class _Order:
             if node.op == "scalar":
                 if args[0] not in self.scalars:
                     self.scalars.append(args[0])
-                args, detail = (), self.scalars.index(args[0])
+                detail = self.scalars.index(args[0])
+                args = ()
             key = (node.op, args, node.type, node.level, repr(detail))
             self._seen[node] = self._distinct.setdefault(key, Value(node.op, args, node.type, node.level, detail))
         return self._seen[node]

@@ -2,7 +2,8 @@
 
 The vectors are explicit, so nothing rests on an auto-vectoriser, and no fast-math flag is set, so the order of
 operations is the program's. `span` runs the program over a stretch of elements. `work` takes tasks, which are runs
-of items, from a shared counter. It passes a row's last, short vector through zeroed copies on the stack, so that no load or store is partial.
+of items, from a shared counter. It passes a row's last, short vector through zeroed copies on the stack, so that no
+load or store is partial.
 """
 
 from __future__ import annotations

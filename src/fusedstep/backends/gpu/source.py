@@ -1,8 +1,8 @@
 """Prints a program as a Triton kernel.
 
-Each instance of the kernel takes one chunk of one operand, a tile of blocks at a time. The tile's code is there twice.
-The first copy runs where the kernel itself has seen that every address and length is a multiple of 16, and says so to
-the compiler, which then emits 128-bit loads and stores. The second takes whatever is left.
+Each instance of the kernel takes one chunk of one operand, a tile of blocks at a time, in two loops. The first runs
+as far as the kernel itself has seen every address and length to be a multiple of 16, and says so to the compiler,
+which then emits 128-bit loads and stores. The second takes whatever is left, an element at a time.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ TABLE = ("first_chunk", "rows", "columns")
 
 CHUNK_BLOCKS = 256
 WARPS = 4
+_SMALL_TILE = 4  # blocks: two elements a thread, as each needs registers for addresses of its own
 SIGNATURE = {"owners": "*i32", "table": "*i64", "gradients": "*i64", "scalars": "*fp64", "partials": "*fp64"}
 
 _TYPES = {"f64": "tl.float64", "f32": "tl.float32", "i32": "tl.int32", "bool": "tl.int1"}
@@ -35,7 +36,7 @@ _FORMS = {
     "from_half": "{0}.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)",
     "to_half": "{0}.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)",
     "block_max": "tl.max({0}, axis=1, keep_dims=True)",
-    "index": "offset.to(tl.int32)",
+    "index": "first.to(tl.int32) + lane",
     "valid": "valid",
     **{op: f"{{0}} {sign} {{1}}" for op, sign in _SIGNS.items()},
 }
@@ -55,9 +56,10 @@ def kernel(program: Program) -> str:
     names = {node: f"v{k}" for k, node in enumerate(program.body)}
     arrays = array_order(program)
     elementwise = [k for k, name in enumerate(arrays) if not program.arrays[name].per_block]
-    # Each thread of a tile gets 16 bytes of the narrowest array, and at least 8 elements.
-    narrowest = min(program.arrays[arrays[k]].dtype.itemsize for k in elementwise)
-    tile = 32 * WARPS * max(16 // narrowest, 8) // BLOCK
+    # In the first loop a thread takes 16 bytes of the narrowest array; twice that if there is nothing to store.
+    # 8-bit arrays get 8 bytes, as 16 elements a thread would spill registers.
+    narrowest = max(min(program.arrays[arrays[k]].dtype.itemsize for k in elementwise), 2)
+    tile = 32 * WARPS * (16 if program.stores else 32) // narrowest // BLOCK
 
     opening = [
         "chunk = tl.program_id(0).to(tl.int64)",
@@ -69,25 +71,36 @@ def kernel(program: Program) -> str:
         f"aligned = (({' | '.join(f'a{k}' for k in elementwise)}) & 15) == 0",
         f"blocks_a_row = (columns + {BLOCK - 1}) // {BLOCK}",
         f"start = (chunk - first_chunk) * {CHUNK_BLOCKS}",
+        "first_row = start // blocks_a_row",
         f"end = tl.where(a0 != 0, tl.minimum(start + {CHUNK_BLOCKS}, rows * blocks_a_row), start)",
         *(f"{names[node]} = {_uniform(node, program)}" for node in program.body if node.op in ("scalar", "constant")),
-        *(f"t{k} = tl.zeros(({tile}, {BLOCK}), {_TYPES[t.value.type]})" for k, t in enumerate(program.totals)),
+        *(f"total{k} = tl.zeros((), {_TYPES[total.value.type]})" for k, total in enumerate(program.totals)),
+        # One long row with a ragged end is aligned up to its last whole tile.
+        f"whole = tl.where(rows == 1, tl.minimum(end, columns // {tile * BLOCK} * {tile}), start)",
+        "stop = tl.where(aligned, tl.where((columns & 15) == 0, end, whole), start)",
     ]
-    before_the_end = f"((rows == 1) & ((start + {tile}) * {BLOCK} <= columns))"
-    loop = [
-        "while start < end:",
-        f"    if aligned & (((columns & 15) == 0) | {before_the_end}):",
-        *_indent(_indent(_tile(program, names, tile, aligned=True))),
-        "    else:",
-        *_indent(_indent(_tile(program, names, tile, aligned=False))),
-        f"    start += {tile}",
+    loops = [
+        *_loop(program, names, tile, aligned=True),
+        "stop = end",
+        *_loop(program, names, _SMALL_TILE, aligned=False),
     ]
-    closing = [
-        f"tl.store(partials + chunk * {len(program.totals)} + {k}, "
-        f"tl.{total.kind}(tl.{total.kind}(t{k}, axis=1), axis=0).to(tl.float64))"
-        for k, total in enumerate(program.totals)
-    ]
-    return "\n".join([f"def kernel({', '.join(SIGNATURE)}):", *_indent(opening + loop + closing), ""])
+    count = len(program.totals)
+    closing = [f"tl.store(partials + chunk * {count} + {k}, total{k}.to(tl.float64))" for k in range(count)]
+    return "\n".join([f"def kernel({', '.join(SIGNATURE)}):", *_indent(opening + loops + closing), ""])
+
+
+def _loop(program: Program, names: dict[Value, str], tile: int, aligned: bool) -> list[str]:
+    """Takes the blocks from `start` to `stop`, with a running total in each lane."""
+    before, body, after = [], _tile(program, names, tile, aligned), []
+    for k, total in enumerate(program.totals):
+        lanes, x = f"lanes{k}_{int(aligned)}", names[total.value]
+        folded = f"tl.{total.kind}(tl.{total.kind}({lanes}, axis=1), axis=0)"
+        before += [f"{lanes} = tl.zeros(({tile}, {BLOCK}), {_TYPES[total.value.type]})"]
+        body += [f"{lanes} = {lanes} + {x}" if total.kind == "sum" else f"{lanes} = tl.maximum({lanes}, {x})"]
+        after += [
+            f"total{k} = total{k} + {folded}" if total.kind == "sum" else f"total{k} = tl.maximum(total{k}, {folded})"
+        ]
+    return [*before, "while start < stop:", *_indent([*body, f"start += {tile}"]), *after]
 
 
 def _uniform(node: Value, program: Program) -> str:
@@ -98,20 +111,24 @@ def _uniform(node: Value, program: Program) -> str:
 
 
 def _tile(program: Program, names: dict[Value, str], tile: int, aligned: bool) -> list[str]:
+    # Offsets are 64-bit for a block, and 32-bit within one.
     lines = [f"block = start + tl.arange(0, {tile})[:, None]", f"lane = tl.arange(0, {BLOCK})[None, :]"]
-    lines += [f"width = {'columns // 16 * 16' if aligned else 'columns'}", "inside = block < end"]
+    lines += [f"width = {'columns // 16 * 16' if aligned else 'columns'}", "inside = block < stop"]
     if program.has_blocks:
-        lines += [f"column = block % blocks_a_row * {BLOCK} + lane", "offset = block // blocks_a_row * width + column"]
+        # A 64-bit division costs a subroutine and its registers, so it is done once a chunk.
+        lines += ["near = (block - first_row * blocks_a_row).to(tl.int32)", "down = near // blocks_a_row.to(tl.int32)"]
+        lines += [f"column = (near - down * blocks_a_row) * {BLOCK}", "first = (first_row + down) * width + column"]
     else:  # such operands are a single row
-        lines += [f"column = block * {BLOCK} + lane", "offset = column"]
-    lines += ["valid = inside & (column < width)"]
+        lines += [f"column = block * {BLOCK}", "first = column"]
+    lines += [f"left = tl.where(inside, tl.minimum(width - column, {BLOCK}), 0).to(tl.int32)"]
+    lines += ["valid = lane < left // 16 * 16" if aligned else "valid = lane < left"]
 
     places = {}
     for k, name in enumerate(array_order(program)):
         array = program.arrays[name]
         pointer = f"a{k}.to(tl.pointer_type({_stored_type(array.dtype)}))"
         lines += [f"p{k} = tl.multiple_of({pointer}, 16)" if aligned and not array.per_block else f"p{k} = {pointer}"]
-        places[name] = (f"p{k} + block", "inside") if array.per_block else (f"p{k} + offset", "valid")
+        places[name] = (f"p{k} + block", "inside") if array.per_block else (f"p{k} + first + lane", "valid")
 
     for node in program.body:
         if node.op == "load":
@@ -125,9 +142,6 @@ def _tile(program: Program, names: dict[Value, str], tile: int, aligned: bool) -
     for name, value in program.stores.items():
         place, mask = places[name]
         lines += [f"tl.store({place}, {names[value]}.to({_stored_type(program.arrays[name].dtype)}), mask={mask})"]
-    for k, total in enumerate(program.totals):
-        x = names[total.value]
-        lines += [f"t{k} = t{k} + {x}" if total.kind == "sum" else f"t{k} = tl.where({x} > t{k}, {x}, t{k})"]
     return lines
 
 
