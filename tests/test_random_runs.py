@@ -73,8 +73,8 @@ class Run(RuleBasedStateMachine):
                     state[key] = self.guard(value)
 
     def draw_gradients(self, absent, overflow):
-        params = self.twin.params
-        gradients = [torch.randn(p.shape).to(self.device, p.dtype) for p in params]
+        """They lie on a grid, so that a window's fp32 sums are exact and fp64 tensors can be held to their precision."""
+        gradients = [(torch.randn(p.shape) * 4096).round().div(4096).to(self.device, p.dtype) for p in self.twin.params]
         gradients = [None if i and i in absent else g for i, g in enumerate(gradients)]
         if overflow is not None:
             gradients[0].view(-1)[-1:] = overflow
@@ -203,6 +203,7 @@ def explore(backend, device, runs):
 
 
 @skips_quietly
+@pytest.mark.filterwarnings("ignore:the step found no gradients")
 @pytest.mark.parametrize("runs", [40, pytest.param(600, marks=pytest.mark.slow)])
 def test_any_run_follows_the_oracle(runs, backend, device):
     explore(backend, device, runs)

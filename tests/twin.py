@@ -23,7 +23,7 @@ RULES = {
     "Adagrad": {"lr": 0.1, "lr_decay": 0.2, "initial_accumulator_value": 0.3, "weight_decay": 0.1},
     "Adamax": {"lr": 0.1, "betas": (0.8, 0.7), "eps": 1e-2, "weight_decay": 0.1},
     "RMSprop": {"lr": 0.05, "alpha": 0.8, "eps": 1e-2, "weight_decay": 0.1},
-    "Lion": {"lr": 0.05, "betas": (0.6, 0.8), "weight_decay": 0.1},
+    "Lion": {"lr": 0.05, "betas": (0.613, 0.827), "weight_decay": 0.1},
     "NovoGrad": {"lr": 0.1, "betas": (0.8, 0.7), "eps": 1e-2, "weight_decay": 0.1},
     "BertAdam": {"lr": 0.05, "b2": 0.9, "e": 1e-2, "weight_decay": 0.1, "max_grad_norm": -1},
 }

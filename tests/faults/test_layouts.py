@@ -1,7 +1,6 @@
 """Elements pair by index, whatever the strides, size, offset or dtype, and nothing outside a view is touched."""
 
-import math
-
+import numpy as np
 import pytest
 import torch
 from oracle import wide
@@ -127,16 +126,18 @@ def test_only_empty_tensors(name, backend, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["numba", "torch", *["triton"] * torch.cuda.is_available()], indirect=True)
 def test_more_than_2_to_the_31_elements(backend, device):
-    size = 2**31 + 77
+    """It takes 4.3 GB: the gradient's zero pages are never written, and weight decay is what moves every weight."""
+    size, places = 2**31 + 77, [0, 2**31 - 1, 2**31, 2**31 + 76]
     weight = torch.nn.Parameter(torch.ones(size, dtype=torch.bfloat16, device=device))
-    gradient = torch.full((size,), 0.25, dtype=torch.bfloat16, device=device)
-    optimizer = fs.SGD([weight], lr=2, master_weights="stochastic", backend=backend)  # these results need no rounding
-    gradient[-1] = 64.5
+    gradient = torch.from_numpy(np.zeros(size, np.int16)).view(torch.bfloat16).to(device)
+    for place, value in zip(places, [1, 2, 4, 10], strict=True):
+        gradient[place] = value
+    # No result needs rounding, so the format with no remainder is exact.
+    optimizer = fs.SGD([weight], lr=1, weight_decay=0.5, master_weights="stochastic", backend=backend)
     report = step_with(optimizer, [gradient])
-    assert report.backends == (backend,)
-    assert report.grad_norm == pytest.approx(math.sqrt((size - 1) / 16 + 64.5**2), rel=1e-7)
-    assert weight[-1] == -128
-    assert all((part == 0.5).all() for part in weight.detach()[:-1].split(2**26))
+    assert (report.backends, report.grad_norm) == ((backend,), 11)
+    assert [weight[place].item() for place in places] == [-0.5, -1.5, -3.5, -9.5]
+    assert sum(int(torch.count_nonzero(part != 0.5)) for part in weight.detach().split(2**22)) == len(places)
 
 
 def mixed(device):

@@ -130,7 +130,7 @@ def test_state_edited_through_a_reference_that_was_kept(size, backend):
     state = twin.optimizer.state[weight]
     for _ in range(2):
         twin.step()
-        state["exp_avg"] = torch.randn(size, size)
+        state["exp_avg"] = -2 * state["exp_avg"]
         twin.oracle.state[0]["exp_avg"] = wide(state["exp_avg"])
     twin.step()
 
