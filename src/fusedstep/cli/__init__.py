@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from typing import NoReturn
 
+from fusedstep import __version__
 from fusedstep.cli import bench, demo
 
 _INTERRUPTED = 130  # as shells report SIGINT
@@ -20,7 +20,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="fusedstep", description="Try fusedstep, and measure it, on this machine.")
-    parser.add_argument("--version", action="version", version=f"fusedstep {metadata.version('fusedstep')}")
+    parser.add_argument("--version", action="version", version=f"fusedstep {__version__}")
     commands = parser.add_subparsers(title="commands", required=True)
     for name, module, summary in [
         ("demo", demo, "train a small byte-level transformer on a text"),
