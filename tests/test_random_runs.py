@@ -73,7 +73,7 @@ class Run(RuleBasedStateMachine):
                     state[key] = self.guard(value)
 
     def draw_gradients(self, absent, overflow):
-        """They lie on a grid, so that a window's fp32 sums are exact and fp64 tensors can be held to their precision."""
+        """They lie on a grid, so a window's fp32 sums are exact and fp64 tensors can be held to their precision."""
         gradients = [(torch.randn(p.shape) * 4096).round().div(4096).to(self.device, p.dtype) for p in self.twin.params]
         gradients = [None if i and i in absent else g for i, g in enumerate(gradients)]
         if overflow is not None:
