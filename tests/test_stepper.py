@@ -1,7 +1,9 @@
 """The Stepper's loss scale, its several optimizers, and its report."""
 
 import copy
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -138,6 +140,11 @@ def test_backward_and_step_may_be_called_apart():
     stepper.scale(2 * p.sum()).backward()
     assert stepper.step().applied
     assert (p == 1 - 4 - 2).all()
+    for factor in (1, 2):
+        stepper.backward(factor * p.sum())
+    stepper.state_dict()  # takes the gradients out of `.grad`
+    stepper.scale(6 * p.sum()).backward()
+    assert stepper.step().grad_norm == 2 * 3
     assert stepper.flush() is None
 
 
@@ -190,3 +197,19 @@ def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(fs.SGD([p]), p)
     assert (p == 1).all()
+
+
+def test_a_deleted_stepper_frees_its_state_at_once_though_reports_are_kept():
+    p = Parameter(torch.ones(100_000))
+    fs.Adam([p])  # torch's first optimizer imports a good deal, and leaves cycles of frames behind
+    optimizer = fs.Adam([p], stats=True)
+    stepper = fs.Stepper(optimizer, loss_scale=fs.LossScale())
+    gc.disable()
+    try:
+        reports = [stepper.optimize(p.sum()), optimizer.report]
+        moment = weakref.ref(optimizer.state[p]["exp_avg"])
+        del optimizer, stepper
+        assert moment() is None
+    finally:
+        gc.enable()
+    assert [report.step for report in reports] == [1, 1]

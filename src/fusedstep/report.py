@@ -64,9 +64,13 @@ class LazyReport(StepReport):
     def __getattr__(self, name: str) -> Any:
         if name not in _FIELDS:
             raise AttributeError(name)
-        vars(self).update(vars(vars(self)["_finish"]()))
-        del vars(self)["_finish"]
+        if (finish := vars(self).get("_finish")) is not None:  # another thread may be reading too
+            vars(self).update(vars(finish()))
+            vars(self).pop("_finish", None)
         return vars(self)[name]
+
+    def __repr__(self) -> str:
+        return repr(StepReport(*self.__reduce__()[1]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StepReport, tuple(getattr(self, name) for name in _FIELDS)

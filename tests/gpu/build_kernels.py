@@ -90,8 +90,9 @@ def describe(built):
 
 if __name__ == "__main__":
     target = TARGETS[sys.argv[1]]
+    options = compiler.options(nvidia=target.backend == "cuda")
     results = {
-        name: describe(triton.compile(ASTSource(kernel, signature), target=target, options=dict(compiler.OPTIONS)))
+        name: describe(triton.compile(ASTSource(kernel, signature), target=target, options=options))
         for name, kernel, signature in kernels()
     }
     print(json.dumps(results, indent=1))

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import cached_property
+from operator import is_
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
@@ -21,6 +22,12 @@ from fusedstep.report import DivergedError, StepReport
 
 if TYPE_CHECKING:
     from fusedstep.engine.plan import Plan
+
+_NO_OPTIONS = ("params", "param_names", progress.KEY)
+
+
+def _is_fixed(value: object) -> bool:
+    return all(map(_is_fixed, value)) if isinstance(value, tuple) else isinstance(value, float | int | str | None)
 
 
 class Engine:
@@ -40,6 +47,8 @@ class Engine:
         self.view: str | None = None  # the context that has replaced the weights
         self._model_names: Mapping[int, str] = {}
         self._roster: Roster | None = None
+        self._options: tuple[list[GroupOptions], list[tuple[object, ...]]] = [], []
+        self._read_from: list[object] = []
         self._warned: set[str] = set()
         self._warnings: list[str] = []
 
@@ -79,6 +88,18 @@ class Engine:
             self._roster = Roster.of(groups, self._model_names)
         return self._roster
 
+    def options(self, owner: Owner) -> tuple[list[GroupOptions], list[tuple[object, ...]]]:
+        """Each group's options and their static part. They are read again whenever a value may have changed."""
+        groups = owner.param_groups
+        values = [self.settings, *(x for group in groups for item in group.items() for x in item)]
+        if len(values) != len(self._read_from) or not all(map(is_, values, self._read_from)):
+            options = [owner._options(group) for group in groups]
+            self._options = options, [group.static() for group in options]
+            # A tensor or a list can change while it stays the same object.
+            fixed = all(_is_fixed(value) for group in groups for key, value in group.items() if key not in _NO_OPTIONS)
+            self._read_from = values if fixed else []
+        return self._options
+
     def current_progress(self, groups: list[dict[str, Any]]) -> Progress:
         """Follows a record that a wrapper has loaded straight into the groups."""
         found = groups[0].get(progress.KEY, self.progress) if groups else self.progress
@@ -117,9 +138,9 @@ class Survey:
         engine, groups = owner._engine, owner.param_groups
         engine.settle()
         record = engine.current_progress(groups)
-        options = [owner._options(group) for group in groups]
+        options, statics = engine.options(owner)
         factor = engine.settings.factor(record["step"] + 1)
-        statics, rates = [group.static() for group in options], [group.lr * factor for group in options]
+        rates = [group.lr * factor for group in options]
         is_empty = not any(engine.state.values())
         return cls(engine, engine.state, engine.roster(groups), options, statics, rates, record, is_empty)
 

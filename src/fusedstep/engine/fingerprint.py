@@ -50,12 +50,28 @@ class Shortcut:
         return self._guard is not None and len(tensors) == self._count and bool(self._guard.check(*tensors))
 
 
+class _Picture:
+    """The addresses and looks of some tensors."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._addresses, self._looks = list(map(_address, tensors)), list(map(Look.of, tensors))
+        self._shortcut = Shortcut(tensors)
+
+    def shows(self, tensors: list[torch.Tensor]) -> bool:
+        if list(map(_address, tensors)) != self._addresses:
+            return False
+        if not self._shortcut.recognises(tensors):
+            if list(map(Look.of, tensors)) != self._looks:
+                return False
+            self._shortcut = Shortcut(tensors)
+        return True
+
+
 class Fingerprint:
     """The weights and the state that a plan's launches write.
 
-    It holds no large tensor, so moving a model or its state to another device frees the memory at once. The price is
-    a full comparison for each. A small array it does hold, memory and all: no other can then come to have its address.
-    And while nobody but the engine has had access to the state, the small arrays need no look at all.
+    It holds no large tensor, so moving a model or its state to another device frees the memory at once. The small
+    arrays of the state need no look while nobody but the engine has had access to them.
     """
 
     def __init__(self, params: list[torch.Tensor], state: Mapping[Any, Any], arrays: Iterable[Iterable[str]]) -> None:
@@ -75,12 +91,9 @@ class Fingerprint:
         self._is_plain = not any(map(shards.is_distributed, params))
         self._epoch: int | None = None
         self._small = list(compress(values, self._is_small))
-        self._storages = [value.untyped_storage() for value in self._small]
-        self._small_addresses = list(map(_address, self._small))
+        self._small_picture = _Picture(self._small)
         self._counters = list({id(v if v._base is None else v._base): v for v in self._small}.values())
-        loose = self._loose()
-        self._addresses, self._looks = list(map(_address, loose)), list(map(Look.of, loose))
-        self._shortcut = Shortcut(loose)
+        self._loose_picture = _Picture(self._loose())
 
     def _values(self) -> list[Any]:
         return list(chain.from_iterable(map(dict.values, self._entries)))
@@ -97,15 +110,10 @@ class Fingerprint:
         try:
             if (epoch is None or epoch != self._epoch) and not self._has_the_state(state):
                 return None
-            loose = self._loose()
-            if list(map(_address, loose)) != self._addresses:
+            if not self._loose_picture.shows(loose := self._loose()):
                 return None
         except (TypeError, RuntimeError):  # something that is no dense tensor has been put into the state
             return None
-        if not self._shortcut.recognises(loose):
-            if list(map(Look.of, loose)) != self._looks:
-                return None
-            self._shortcut = Shortcut(loose)
         self._epoch = epoch
         return self._counters + loose[len(self._params) :]
 
@@ -114,7 +122,7 @@ class Fingerprint:
             self._has_the_entries(state)
             and list(chain.from_iterable(self._entries)) == self._names
             and all(map(is_, compress(self._values(), self._is_small), self._small))
-            and list(map(_address, self._small)) == self._small_addresses
+            and self._small_picture.shows(self._small)
         )
 
     def _has_the_entries(self, state: Mapping[Any, Any]) -> bool:

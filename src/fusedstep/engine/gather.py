@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 
+import numpy as np
 import torch
 
 from fusedstep.backends.base import Launch
@@ -30,7 +31,8 @@ class Work:
     @cached_property
     def batches(self) -> list[Batch]:
         """Those with a gradient."""
-        return [batch for batch in self.plan.batches if self.gradients.present[batch.index].any()]
+        present = self.gradients.present
+        return [batch for batch in self.plan.batches if np.count_nonzero(present[batch.index])]
 
     def launch(self, batch: Batch, program: Program) -> Launch:
         backend, launch = self.plan.launch(self.survey, batch, program, self.gradients)

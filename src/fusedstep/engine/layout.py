@@ -39,14 +39,15 @@ class Layout:
         )
         return cls(weights.choose(param.dtype.to_real(), options.master_weights), moments, averages, by_row)
 
-    def keys(self) -> list[str]:
-        """The arrays of the state that kernels read."""
+    @property
+    def arrays(self) -> list[str]:
+        """The keys of the state that kernels read."""
         keys = [*self.weights.arrays(), *(key for moment in self.moments for key in moment.arrays())]
         return [*keys, programs.AVERAGE] if self.averages else keys
 
     def operand(self, param: torch.Tensor, entry: dict[str, torch.Tensor]) -> Operand:
         weight = shards.real(param)
-        arrays = {weights.WEIGHT: weight} | {key: shards.real(entry[key]) for key in self.keys()}
+        arrays = {weights.WEIGHT: weight} | {key: shards.real(entry[key]) for key in self.arrays}
         if self.by_row:
             return Operand(arrays, len(weight), math.prod(weight.shape[1:]), by_row=True)
         if any(isinstance(moment, Int8) for moment in self.moments):

@@ -1,7 +1,7 @@
 """A plan: the checked tensors of a step, sorted into batches that share a launch.
 
-Checking and sorting are slow, so a plan is kept. It holds no tensor's memory, only a fingerprint of every address,
-shape, stride and dtype that its launches rely on, and it is used again only while that fingerprint holds.
+Checking and sorting are slow, so a plan is kept. It has a fingerprint of every address, shape, stride and dtype that
+its launches rely on, and it is used again only while that fingerprint holds.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from fusedstep import backends, clip, devices, programs
 from fusedstep.backends import base
 from fusedstep.backends.base import Backend, Launch, Operand
 from fusedstep.engine import entries, overlap, pool, ranks, shards
-from fusedstep.engine.core import Survey
+from fusedstep.engine.core import Engine, Survey
 from fusedstep.engine.fingerprint import Fingerprint, Look
 from fusedstep.engine.gradients import Familiar, Gradients, shape_error
 from fusedstep.engine.layout import COUNT, ROW_COUNTS, Layout
@@ -80,12 +80,14 @@ class Plan:
         backends.require(self._settings.backend, used)
         self.place = devices.Place(devices.for_verdict(used or {shards.local(p).device for p in roster.params}))
 
+        # Parameters whose state was made for a step that is not yet known to have happened.
+        self.created: list[torch.Tensor] = list(previous.created) if previous else []
         self._slots: dict[int, _Slot] = {}
         staged = {i: self._bind(survey, i, gradients, earlier.get(i)) for i in self._members}
         pool.pack(
             (entry, key)
             for i, entry in staged.items()
-            for key in self._slots[i].layout.keys()  # noqa: SIM118
+            for key in self._slots[i].layout.arrays
             if entry[key] is not survey.state.get(roster.params[i], {}).get(key)
         )
         operands = {i: self._slots[i].layout.operand(roster.params[i], staged[i]) for i in self._members}
@@ -162,7 +164,6 @@ class Plan:
         self.carried: dict[str, devices.Numbers] = {}
         counts = torch.from_numpy(self.counts).unbind()
         keys = []
-        self.created: list[torch.Tensor] = []  # parameters that had no state before this plan
         ceilings = np.full(max(size, 1), np.inf)
         for i, entry in staged.items():
             param, rule = self.roster.params[i], survey.options[self.roster.groups[i]].rule
@@ -171,7 +172,7 @@ class Plan:
                 if key not in self.carried:
                     self.carried[key] = self.place.put(np.zeros(size))
                 entry[key] = devices.tensor(self.carried[key])[i].copy_(devices.move(entry[key], self.place.device))
-            keys.append([COUNT, ROW_COUNTS, *programs.per_tensor_keys(rule), *self._slots[i].layout.keys()])
+            keys.append([COUNT, ROW_COUNTS, *programs.per_tensor_keys(rule), *self._slots[i].layout.arrays])
             largest = torch.finfo(floats.arithmetic(param.dtype.to_real())).max
             ceilings[i] = 0.99 * largest**0.5 if rule.squares else largest
             if not survey.state.get(param):
@@ -229,11 +230,11 @@ class Plan:
             batch.launches[program] = prepared
         return prepared
 
-    def retract(self, survey: Survey) -> None:
+    def retract(self, engine: Engine) -> None:
         """Takes back the state that was made for a step which did not happen."""
         for param in self.created:
-            survey.state.pop(param, None)
-            survey.engine.note_change()
+            engine.state.pop(param, None)
+            engine.note_change()
         self.created = []
 
 

@@ -14,6 +14,7 @@ from fusedstep.engine.gather import Work, gather
 from fusedstep.engine.measure import measure
 from fusedstep.engine.outcome import Conclusion, Outcome
 from fusedstep.engine.update import Update
+from fusedstep.report import LazyReport
 
 
 def attempt(
@@ -37,7 +38,7 @@ def attempt(
                     survey.engine.delegate(outcome.head.reason is None)
         except BaseException:
             for work in works:
-                work.plan.retract(work.survey)
+                work.plan.retract(work.survey.engine)
             raise
         stats = {outcome: update.run() for outcome, update in updates.items()}
         for outcome, norms in stats.items():
@@ -58,9 +59,10 @@ def begin(owners: Sequence[Owner]) -> list[Survey]:
 
 
 def conclude(surveys: Sequence[Survey], outcomes: Sequence[Sequence[Outcome]], scaling: Scaling) -> list[Conclusion]:
-    conclusions = [Conclusion(survey, own, scaling) for survey, own in zip(surveys, outcomes, strict=True)]
+    is_idle = scaling.has_weight is None and not any(np.count_nonzero(o.present) for own in outcomes for o in own)
+    conclusions = [Conclusion(survey, own, scaling, is_idle) for survey, own in zip(surveys, outcomes, strict=True)]
     for survey, conclusion in zip(surveys, conclusions, strict=True):
-        conclusion.has_company = any(other.had_gradients for other in conclusions) or scaling.has_weight is not None
+        survey.engine.pending, survey.engine.report = conclusion.book, LazyReport(conclusion.write)
         if conclusion.is_known:
             survey.engine.settle()
     return conclusions

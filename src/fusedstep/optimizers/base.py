@@ -199,9 +199,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def _step(self, given: dict[int, torch.Tensor] | None, scaling: Scaling) -> StepReport:
         with interrupts.uninterrupted():
-            [conclusion] = step.step([self], given, scaling)
+            step.step([self], given, scaling)
         step.announce([self])
-        return conclusion.report
+        assert self._engine.report is not None
+        return self._engine.report
 
     # Other views of the weights
 
@@ -221,6 +222,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         self._engine.settle()
+        self._drop_strays()
         has_hooks = self._optimizer_state_dict_pre_hooks or self._optimizer_state_dict_post_hooks
         epoch = None if has_hooks else self._engine.epoch  # small arrays are saved as copies, so none gets out
         # Our format is made by a hook of its own, so that the user's hooks see the finished result.
@@ -228,6 +230,13 @@ class Optimizer(torch.optim.Optimizer):
             saved = super().state_dict()
         self._engine.epoch = epoch
         return saved
+
+    def _drop_strays(self) -> None:
+        """A tensor that has left the groups has no index to be saved under."""
+        listed = self._engine.roster(self.param_groups).by_id
+        for param in [key for key in self._engine.state if isinstance(key, torch.Tensor) and id(key) not in listed]:
+            del self._engine.state[param]
+            self._engine.note_change()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint of fusedstep's or of torch's. One that does not fit is refused, with nothing changed."""

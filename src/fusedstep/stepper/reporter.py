@@ -52,7 +52,7 @@ class Reporter:
 def _summarise(
     conclusions: Mapping[Hashable, Conclusion], loss: float | None, seconds: float, extras: dict[str, Any]
 ) -> StepReport:
-    reports = {key: conclusion.report for key, conclusion in conclusions.items()}
+    reports = {key: conclusion.write() for key, conclusion in conclusions.items()}
     own: Sequence[StepReport] = list(reports.values())
     uses = Counter(name for report in own for name in report.parameters)
 

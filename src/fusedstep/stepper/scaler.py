@@ -67,7 +67,7 @@ class Scaler:
         if all(conclusion.is_known for conclusion in conclusions):
             return
         outcomes = [outcome for conclusion in conclusions for outcome in conclusion.outcomes]
-        place = next(outcome.plan.place for outcome in outcomes if not outcome.plan.place.is_host)
+        place = next(outcome.place for outcome in outcomes if not outcome.place.is_host)
         applied, overflowed = place.any(o.applied for o in outcomes), place.any(o.nonfinite for o in outcomes)
         scale = place.number(self.state.scale).masked_fill(applied, self.state.after_update(self._policy).scale)
         self._on_device = scale.masked_fill(overflowed, self.state.after_overflow(self._policy).scale)

@@ -133,6 +133,9 @@ class Stepper:
         if window.held and not window.sums:
             return self._step(None, 1.0)
         self._fold_held()
+        if window.loss_sum is not None and (by_hand := self._holders.take(self._members.params())):
+            window.fold(by_hand, 1.0)  # from a backward of the caller's own, as in an empty window
+            window.add(None, 1.0)
         return self._step(window.sums, window.weight)
 
     def flush(self) -> StepReport | None:

@@ -46,6 +46,8 @@ def evaluate(
 
     The side of a `where` that is not taken may divide by zero, so call this with NumPy's warnings off.
     """
+    if not program.prelude:
+        return torch.empty(rows, 0, dtype=torch.float64, device=place.device), {}
     known: dict[Value, Any] = {}
     for node in program.prelude:
         if not node.args:

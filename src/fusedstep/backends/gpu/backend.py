@@ -40,7 +40,7 @@ class _Launch:
         from fusedstep.backends.gpu import compiler
 
         self._device = device
-        self._options = compiler.OPTIONS
+        self._options = compiler.options(nvidia=device.type == "cuda" and torch.version.hip is None)
         self._kinds = tuple(total.kind for total in program.totals)
         self._kernel = compiler.kernel(program)
         self._fold = compiler.fold(self._kinds) if self._kinds else None

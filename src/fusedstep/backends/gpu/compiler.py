@@ -13,8 +13,12 @@ import triton.language
 from fusedstep.backends.gpu import source
 from fusedstep.tracing.program import Program
 
-# Without fused multiply-adds a rule gives the same bits in every format, so masters equal an fp32 run's weights.
-OPTIONS = {"num_warps": source.WARPS, "enable_fp_fusion": False}
+
+def options(nvidia: bool) -> dict[str, Any]:
+    # Without fused multiply-adds a rule gives the same bits in every format, so masters equal an fp32 run's weights.
+    common = {"num_warps": source.THREADS // (32 if nvidia else 64), "enable_fp_fusion": False}
+    # Left to itself, ptxas spills a few registers to reach a round number of them.
+    return common | {"maxnreg": 255} if nvidia else common
 
 
 def interpreting() -> bool:

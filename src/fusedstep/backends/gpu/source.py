@@ -17,7 +17,7 @@ TABLE = ("first_chunk", "rows", "columns")
 """The int64 record of an operand. It goes on with the addresses of all arrays but the gradient, in `array_order`."""
 
 CHUNK_BLOCKS = 256
-WARPS = 4
+THREADS = 128
 _SMALL_TILE = 4  # blocks: two elements a thread, as each needs registers for addresses of its own
 SIGNATURE = {"owners": "*i32", "table": "*i64", "gradients": "*i64", "scalars": "*fp64", "partials": "*fp64"}
 
@@ -59,7 +59,7 @@ def kernel(program: Program) -> str:
     # In the first loop a thread takes 16 bytes of the narrowest array; twice that if there is nothing to store.
     # 8-bit arrays get 8 bytes, as 16 elements a thread would spill registers.
     narrowest = max(min(program.arrays[arrays[k]].dtype.itemsize for k in elementwise), 2)
-    tile = 32 * WARPS * (16 if program.stores else 32) // narrowest // BLOCK
+    tile = THREADS * (16 if program.stores else 32) // narrowest // BLOCK
 
     opening = [
         "chunk = tl.program_id(0).to(tl.int64)",
