@@ -177,13 +177,19 @@ class _Launch:
         program = self._program
         uniforms = {node: self._uniform(node, scalars) for node in program.body if node.op in ("scalar", "constant")}
         owners: list[int] = []
-        partials: list[list[torch.Tensor]] = [[] for _ in program.totals]
-        for pack in self._packs(gradients):
+        packs = list(self._packs(gradients))
+        # Made beforehand: small results kept between the packs' large temporaries would fragment the heap.
+        size = sum(len(pack.pieces) for pack in packs)
+        partials = torch.empty(len(program.totals), size, dtype=torch.float64, device=scalars.device)
+        packs.reverse()
+        while packs:
+            pack = packs.pop()
             known = self._run(pack, uniforms)
+            part = slice(len(owners), len(owners) + len(pack.pieces))
             owners += [piece.operand for piece in pack.pieces]
             for total, partial in zip(program.totals, partials, strict=True):
                 blocks = known[total.value].sum(1) if total.kind == "sum" else known[total.value].amax(1)
-                partial.append(_fold(devices.move(blocks, scalars.device).double(), total.kind, pack.sizes))
+                partial[part] = _fold(devices.move(blocks, scalars.device).double(), total.kind, pack.sizes)
             for name, value in program.stores.items():
                 pack.store(name, program.arrays[name], known[value])
 
@@ -191,7 +197,7 @@ class _Launch:
         if owners:
             counts = np.bincount(owners, minlength=len(self._operands))
             for k, (total, partial) in enumerate(zip(program.totals, partials, strict=True)):
-                totals[:, k] = _fold(torch.cat(partial), total.kind, counts)
+                totals[:, k] = _fold(partial, total.kind, counts)
         return totals
 
     def _uniform(self, node: Value, scalars: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -39,7 +40,7 @@ class Layout:
         )
         return cls(weights.choose(param.dtype.to_real(), options.master_weights), moments, averages, by_row)
 
-    @property
+    @cached_property
     def arrays(self) -> list[str]:
         """The keys of the state that kernels read."""
         keys = [*self.weights.arrays(), *(key for moment in self.moments for key in moment.arrays())]

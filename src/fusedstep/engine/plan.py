@@ -7,6 +7,7 @@ its launches rely on, and it is used again only while that fingerprint holds.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -219,11 +220,15 @@ class Plan:
     def launch(self, survey: Survey, batch: Batch, program: Program, gradients: Gradients) -> tuple[Backend, Launch]:
         if program in batch.launches:
             return batch.launches[program]
-        operands = [self.operand(survey, i) for i in batch.members]
-        if (rows := gradients.rows.get(batch.members[0])) is not None:
-            operands = [dataclasses.replace(operands[0], rows=len(rows), row_index=rows)]
-        if not program.stores:  # it reads the gradient alone, in any order
-            operands = [Operand({}, 1, operand.rows * operand.columns) for operand in operands]
+        rows = gradients.rows.get(batch.members[0])
+        if program.stores:
+            operands = [self.operand(survey, i) for i in batch.members]
+            if rows is not None:
+                operands = [dataclasses.replace(operands[0], rows=len(rows), row_index=rows)]
+        elif rows is None:  # it reads the gradient alone, in any order
+            operands = [Operand({}, 1, math.prod(self._slots[i].gradient.shape)) for i in batch.members]
+        else:
+            operands = [Operand({}, 1, gradients.tensors[batch.members[0]].numel())]
         backend = backends.confirm(self._settings.backend, batch.backend, program, batch.device)
         prepared = backend, backend.prepare(program, operands, batch.device)
         if backend.by_address and rows is None:

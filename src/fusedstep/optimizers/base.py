@@ -167,19 +167,7 @@ class Optimizer(torch.optim.Optimizer):
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
         """As torch's, but hooks fire once when a subclass calls `super().step()`, and torch.compile stays outside."""
-        hooked = torch.optim.Optimizer.profile_hook_step(func)
-
-        @functools.wraps(func)
-        def once(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if self._engine.in_hooks:
-                return func(self, *args, **kwargs)
-            self._engine.in_hooks = True
-            try:
-                return hooked(self, *args, **kwargs)
-            finally:
-                self._engine.in_hooks = False
-
-        return uncompiled(once)
+        return uncompiled(_between_hooks(func))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """One update from the parameters' `.grad`, which it does not change. Returns what `closure` returned."""
@@ -266,7 +254,23 @@ class Optimizer(torch.optim.Optimizer):
             self.state = state["state"]
 
 
-def as_step(optimizer: torch.optim.Optimizer, work: Callable[[], _R]) -> _R:
+def _between_hooks(func: Callable[..., _R]) -> Callable[..., _R]:
+    hooked = torch.optim.Optimizer.profile_hook_step(func)
+
+    @functools.wraps(func)
+    def once(self: Optimizer, *args: Any, **kwargs: Any) -> _R:
+        if self._engine.in_hooks:
+            return func(self, *args, **kwargs)
+        self._engine.in_hooks = True
+        try:
+            return hooked(self, *args, **kwargs)
+        finally:
+            self._engine.in_hooks = False
+
+    return once
+
+
+def as_step(optimizer: Optimizer, work: Callable[[], _R]) -> _R:
     """Does `work` as if it were the optimizer's `step()`: between its hooks, and in its scheduler's sight."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
-    return optimizer.profile_hook_step(lambda *_, **__: work())(optimizer)
+    return _between_hooks(lambda *_, **__: work())(optimizer)
