@@ -84,7 +84,7 @@ class Place:
 
     def number(self, x: torch.Tensor | float) -> Numbers:
         """One float64."""
-        return self.put(x.reshape(()).double() if isinstance(x, torch.Tensor) else float(x))
+        return self.put(move(x.reshape(()), self.device).double() if isinstance(x, torch.Tensor) else float(x))
 
     def vector(self, numbers: list[Numbers]) -> Numbers:
         return np.array(numbers, np.float64) if self.is_host else torch.stack(numbers)

@@ -3,6 +3,7 @@
 Most of the tests' time is Triton compiling kernels on the CPU, so their files run side by side.
 """
 
+import re
 import subprocess
 import sys
 import time
@@ -10,8 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
-ON_TRITON = ["test_contract.py", "test_trajectories.py", "test_low_bit.py", "test_stepper.py", "test_in_backward.py"]
-ON_TRITON += ["test_rows.py", "gpu/test_triton_launches.py", *(f"faults/{p.name}" for p in TESTS.glob("faults/test_*"))]
+FILES = [path for path in TESTS.rglob("test_*.py") if re.search(r"\bdevice\b[,)]|TRITON_DEVICE", path.read_text())]
+# The contract test compiles a kernel for each rule and dtype, so it is cut in five.
+DTYPES = ["fp32", "fp64", "bf16", "fp16"]
+CONTRACT = [*(f"triton and {dtype}" for dtype in DTYPES), f"triton and not ({' or '.join(DTYPES)})"]
+SELECTIONS = [(path, k) for path in FILES for k in (CONTRACT if path.name == "test_contract.py" else ["triton"])]
 TESTS_SECONDS, BENCH_SECONDS = 225, 240
 
 
@@ -26,8 +30,8 @@ def run(arguments, seconds):
 
 def main(path):
     start = time.monotonic()
-    with ThreadPoolExecutor(len(ON_TRITON)) as pool:
-        commands = [["pytest", "-q", "-p", "no:cacheprovider", "-k", "triton", str(TESTS / name)] for name in ON_TRITON]
+    with ThreadPoolExecutor(len(SELECTIONS)) as pool:
+        commands = [["pytest", "-q", "-p", "no:cacheprovider", "-k", k, str(path)] for path, k in SELECTIONS]
         results = list(pool.map(lambda command: run(command, TESTS_SECONDS), commands))
     results.append(run(["fusedstep", "bench", "--device", "cuda"], BENCH_SECONDS))
     passed = all(ok for ok, _ in results)

@@ -85,19 +85,29 @@ def shape_error(name: str, gradient: torch.Tensor, param: torch.Tensor) -> Value
 def _sparse_rows(name: str, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The distinct rows of a sparse gradient and their values, with duplicates summed in at least fp32."""
     gradient = gradient.to_sparse_coo()
-    indices = gradient._indices()
-    if gradient.sparse_dim() == 0:
-        return torch.arange(len(gradient), device=gradient.device), gradient.to_dense()
-    if indices.numel() and any(
-        low < 0 or high >= size for low, high, size in zip(*indices.aminmax(dim=1), gradient.shape, strict=False)
-    ):
-        raise ValueError(f"the sparse gradient of {name} has an index outside its shape {list(gradient.shape)}")
+    indices, shape = gradient._indices(), gradient.shape
+    values = gradient._values().to(floats.arithmetic(gradient.dtype)).resolve_conj()
+    if not len(indices):
+        return torch.arange(len(gradient), device=gradient.device), values.sum(0)
+    if not values.numel():
+        return indices[0, :0].clone(), values.new_zeros(0, *shape[1:])
+    for index, size in zip(indices, shape, strict=False):
+        if (bounds := index.aminmax()).min.item() < 0 or bounds.max.item() >= size:
+            raise ValueError(f"the sparse gradient of {name} has an index outside its shape {list(shape)}")
     # Whether a tensor is coalesced is only a flag, and a row that came twice would be updated in a race.
-    values = gradient._values().to(floats.arithmetic(gradient.dtype))
-    rows, place = torch.unique(indices[0], return_inverse=True)
-    summed = values.new_zeros(len(rows), *gradient.shape[1:])
-    if gradient.is_cpu and gradient.sparse_dim() == 1:
-        return rows, summed.index_add_(0, place, values)  # in order on a CPU; a GPU would use atomics
-    places = torch.cat([place[None], indices[1:]])
-    merged = torch.sparse_coo_tensor(places, values, summed.shape, check_invariants=False).coalesce()
-    return rows, summed.index_put_(tuple(merged.indices()), merged.values())
+    if len(indices) == 1:
+        return _sum_duplicates(indices[0], values)
+    merged = torch.sparse_coo_tensor(indices, values, shape, check_invariants=False).coalesce()
+    rows, place = merged.indices()[0].unique_consecutive(return_inverse=True)
+    return rows, values.new_zeros(len(rows), *shape[1:]).index_put_((place, *merged.indices()[1:]), merged.values())
+
+
+def _sum_duplicates(rows: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quicker than `coalesce` on a CPU, and like it free of atomics on a GPU."""
+    count = len(rows)
+    keys = rows * count + torch.arange(count, device=rows.device)  # distinct, so any sort is a stable one
+    keys = torch.from_numpy(np.sort(keys.numpy())) if keys.is_cpu else keys.sort().values
+    distinct, sizes = (keys // count).unique_consecutive(return_counts=True)
+    flat = (torch.view_as_real(values) if values.is_complex() else values).reshape(count, -1)
+    sums = torch.nn.functional.embedding_bag(keys % count, flat, sizes.cumsum(0) - sizes, mode="sum")
+    return distinct, sums.view(values.dtype).view(len(distinct), *values.shape[1:])

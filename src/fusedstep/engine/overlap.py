@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +17,15 @@ def extent(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.element_size()
 
 
+def _has_addresses(tensor: torch.Tensor) -> bool:
+    """On MPS, `data_ptr` is a buffer's handle plus an offset, which means something only within one storage."""
+    return tensor.is_cpu or tensor.is_cuda
+
+
+def _space(tensor: torch.Tensor) -> tuple[int, int]:
+    return tensor.get_device(), 0 if _has_addresses(tensor) else tensor.untyped_storage().data_ptr()
+
+
 def check_storage(name: str, tensor: torch.Tensor) -> None:
     needed = tensor.storage_offset() * tensor.element_size() + extent(tensor)
     if tensor.numel() and (tensor.is_meta or tensor.untyped_storage().nbytes() < needed or not tensor.data_ptr()):
@@ -25,16 +34,16 @@ def check_storage(name: str, tensor: torch.Tensor) -> None:
 
 def check_disjoint(named: Iterable[tuple[str, torch.Tensor]]) -> None:
     """Raises if two elements, of one tensor or of two, are one. Interleaved views of one buffer are fine."""
-    spans = sorted(((t.get_device(), t.data_ptr(), name, t) for name, t in named if t.numel()), key=lambda s: s[:2])
-    still_open: list[tuple[int, int, str, torch.Tensor]] = []
-    for device, start, name, tensor in spans:
+    spans = sorted(((_space(t), t.data_ptr(), name, t) for name, t in named if t.numel()), key=lambda s: s[:2])
+    still_open: list[tuple[tuple[int, int], int, str, torch.Tensor]] = []
+    for space, start, name, tensor in spans:
         if _overlaps_itself(tensor):
             raise ValueError(f"elements of {name} overlap in memory (is it an expanded tensor?)")
-        still_open = [span for span in still_open if span[0] == device and span[1] > start]
+        still_open = [span for span in still_open if span[0] == space and span[1] > start]
         for _, _, other_name, other in still_open:
             if np.shares_memory(_outline(tensor), _outline(other)):
                 raise ValueError(f"{other_name} and {name} overlap in memory, so they cannot both be updated")
-        still_open.append((device, start + extent(tensor), name, tensor))
+        still_open.append((space, start + extent(tensor), name, tensor))
 
 
 def _outline(tensor: torch.Tensor) -> np.ndarray:
@@ -67,16 +76,21 @@ def _has_repeats(dimensions: list[tuple[int, int]]) -> bool:
 class Ranges:
     """The memory that a step writes, and the null address, for a quick test of many gradients."""
 
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        spans = sorted((t.data_ptr(), t.data_ptr() + extent(t)) for t in tensors if t.numel())
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        spans = sorted((t.data_ptr(), t.data_ptr() + extent(t)) for t in tensors if t.numel() and _has_addresses(t))
         self._starts, ends = np.array([(-1, 1), *spans], np.int64).T.copy()
         self._reach = np.maximum.accumulate(ends)
+        self._storages = {_space(t) for t in tensors if not _has_addresses(t)}
 
-    def may_overlap(self, starts: np.ndarray, extents: np.ndarray) -> np.ndarray:
+    def may_overlap(
+        self, gradients: Sequence[torch.Tensor | None], starts: np.ndarray, extents: np.ndarray
+    ) -> np.ndarray:
         last_before_the_end = self._starts.searchsorted(starts + extents) - 1
         found: np.ndarray = (extents > 0) & (self._reach[last_before_the_end] > starts)
+        if self._storages:
+            found |= np.array([gradient is not None and _space(gradient) in self._storages for gradient in gradients])
         return found
 
 
 def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.device == b.device and a.numel() * b.numel() > 0 and bool(np.shares_memory(_outline(a), _outline(b)))
+    return _space(a) == _space(b) and a.numel() * b.numel() > 0 and bool(np.shares_memory(_outline(a), _outline(b)))

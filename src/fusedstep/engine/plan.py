@@ -98,7 +98,7 @@ class Plan:
             for key, array in operand.arrays.items()
         ]
         overlap.check_disjoint(written)
-        self._ranges = overlap.Ranges(array for _, array in written)
+        self._ranges = overlap.Ranges([array for _, array in written])
         self.batches = self._sort(survey, operands, gradients)
         self.mesh = ranks.Mesh(roster.params, self.place)
         self._publish(survey, staged)
@@ -200,9 +200,9 @@ class Plan:
 
     def protect(self, survey: Survey, gradients: Gradients) -> bool:
         """Copies each gradient that lies in memory which the step writes. Returns whether there was one."""
-        starts = gradients.addresses
+        suspects = self._ranges.may_overlap(gradients.tensors, gradients.addresses, self._extents) & gradients.present
         copied = False
-        for i in (self._ranges.may_overlap(starts, self._extents) & gradients.present).nonzero()[0].tolist():
+        for i in suspects.nonzero()[0].tolist():
             overlap.check_storage(f"the gradient of {self.roster.names[i]}", gradients.tensors[i])
             if any(overlap.share_memory(gradients.tensors[i], array) for array in self._written(survey)):
                 gradients.copy(i)

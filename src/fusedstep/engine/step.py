@@ -54,6 +54,8 @@ def step(owners: Sequence[Owner], given: Mapping[int, torch.Tensor] | None, scal
 
 
 def begin(owners: Sequence[Owner]) -> list[Survey]:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("a fusedstep step cannot be captured in a CUDA graph: its counts and rates are the host's")
     announce(owners, wait=True)
     return [Survey.of(owner) for owner in owners]
 

@@ -87,11 +87,13 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def state(self) -> defaultdict[torch.Tensor, Any]:
         """As in torch, and free to edit. A reader may keep a part, so from then on each step checks all of it."""
+        self._engine.settle()
         self._engine.epoch = None
         return self._engine.state
 
     @state.setter
     def state(self, state: defaultdict[torch.Tensor, Any]) -> None:
+        self._engine.settle()
         self._engine.epoch, self._engine.state = None, state
 
     def _rule(self, group: Group) -> Rule:

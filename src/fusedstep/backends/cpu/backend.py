@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -45,17 +45,22 @@ class _Launch:
             ],
             np.int64,
         )
-        rows, columns = np.array([(o.rows, o.columns) for o in operands], np.int64).T
-        self._items, counts = _items(rows, columns)
-        self._filled = np.flatnonzero(counts)
-        self._starts = (np.cumsum(counts) - counts)[self._filled]
-        _, first_row, end_row, first_column, end_column = self._items.T
-        sizes = (end_row - first_row) * (end_column - first_column)
-        _, firsts = np.unique((np.cumsum(sizes) - sizes) // _TASK, return_index=True)
-        self._tasks = np.append(firsts, len(sizes)).astype(np.int64)
+        items: list[tuple[int, ...]] = []
+        firsts: dict[int, int] = {}  # the first item of each operand that is not empty
+        tasks, load = [], _TASK
+        for k, operand in enumerate(operands):
+            for first_row, end_row, first_column, end_column in _parts(operand):
+                if load >= _TASK:
+                    tasks.append(len(items))
+                    load = 0
+                load += (end_row - first_row) * (end_column - first_column)
+                firsts.setdefault(k, len(items))
+                items.append((k, first_row, end_row, first_column, end_column))
+        self._items, self._tasks = np.array(items, np.int64), np.array([*tasks, len(items)], np.int64)
+        self._filled, self._starts = np.array([list(firsts), list(firsts.values())], np.int64)
         self._partials = np.zeros((len(self._items), len(program.totals)))
         records = (self._tasks, self._items, self._table, self._partials)
-        self._job = np.array([0, len(firsts), *(record.ctypes.data for record in records), 0], np.int64)
+        self._job = np.array([0, len(tasks), *(record.ctypes.data for record in records), 0], np.int64)
         self._job_address = self._job.ctypes.data
 
     def __call__(self, gradients: Gradients, scalars: torch.Tensor) -> torch.Tensor:
@@ -73,14 +78,10 @@ class _Launch:
         return torch.from_numpy(totals)
 
 
-def _items(rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The `source.ITEM` records, and how many each operand has. An item is part of a long row, or some short rows."""
-    rows_an_item = np.maximum(CHUNK // np.maximum(columns, 1), 1)
-    items_a_row = -(-columns // CHUNK)
-    counts = -(-rows // rows_an_item) * items_a_row
-    operand = np.repeat(np.arange(len(rows)), counts)
-    band, part = np.divmod(np.arange(len(operand)) - (np.cumsum(counts) - counts)[operand], items_a_row[operand])
-    first_row, first_column = band * rows_an_item[operand], part * CHUNK
-    end_row = np.minimum(first_row + rows_an_item[operand], rows[operand])
-    end_column = np.minimum(first_column + CHUNK, columns[operand])
-    return np.stack([operand, first_row, end_row, first_column, end_column], axis=1).astype(np.int64), counts
+def _parts(operand: Operand) -> Iterator[tuple[int, int, int, int]]:
+    """The rows and columns of each work item: part of a long row, or some short rows."""
+    rows, columns = operand.rows, operand.columns
+    band = max(CHUNK // max(columns, 1), 1)
+    for row in range(0, rows, band):
+        for column in range(0, columns, CHUNK):
+            yield row, min(row + band, rows), column, min(column + CHUNK, columns)

@@ -13,7 +13,7 @@ import struct
 import torch
 
 from fusedstep.backends.base import array_order
-from fusedstep.tracing.program import Array, Program
+from fusedstep.tracing.program import GRADIENT, Program
 from fusedstep.tracing.value import BLOCK, Level, Value
 
 JOB = ("next", "count", "tasks", "items", "table", "totals", "scalars")
@@ -28,6 +28,7 @@ _INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "exp": "exp", "log": "log"}
 _CASTS = {("f32", "f64"): "fpext", ("f64", "f32"): "fptrunc", ("i32", "f32"): "sitofp", ("f32", "i32"): "fptosi"}
 _DEFAULT_MXCSR = 0x1F80
 _CACHE_LINE, _AHEAD = 64, 2048  # bytes
+_ROWS_AHEAD = 4
 
 
 def module(program: Program, x86: bool) -> str:
@@ -47,7 +48,7 @@ class _Span:
         self.width = width
         self.declarations: set[str] = set()
         self._slots = {name: k for k, name in enumerate(array_order(program))}
-        self._entry: list[str] = []
+        self._entry = ["%leaps = icmp ne i64 %leap, 0"]
         self._loop: list[str] = []
         self._exit: list[str] = []
         self._names: dict[Value, str] = {}
@@ -64,7 +65,7 @@ class _Span:
         arrays = ", ".join(f"ptr %a{k}" for k in self._slots.values())
         return "\n".join(
             [
-                f"define internal void @span({arrays}, i64 %n, i64 %first, ptr %scalars, ptr %totals) #0 {{",
+                f"define internal void @span({arrays}, i64 %n, i64 %first, i64 %leap, ptr %scalars, ptr %totals) #0 {{",
                 *["entry:", *self._entry, "br label %loop"],
                 *["loop:", "%i = phi i64 [0, %entry], [%next, %loop]", *phis, *self._loop],
                 *[f"%next = add i64 %i, {self.width}", "%more = icmp ult i64 %next, %n"],
@@ -146,7 +147,7 @@ class _Span:
             return self._emit(narrow.get(node.type, "fcmp one double {}, 0.0").format(x), self._entry)
         if node.op == "load":
             pointer, stored = self._address(str(node.detail))
-            self._prefetch(pointer, self.program.arrays[str(node.detail)])
+            self._prefetch(pointer, str(node.detail))
             x, result = (
                 self._emit(f"load {stored}, ptr {pointer}, align 1"),
                 self._shaped(_TYPES[node.type], node.level),
@@ -158,11 +159,14 @@ class _Span:
         offsets = self._splat(self._emit(f"trunc i64 {offset} to i32"), "i32")
         return self._emit(f"{'add' if node.op == 'index' else 'icmp slt'} {integers} {lanes}, {offsets}")
 
-    def _prefetch(self, pointer: str, array: Array) -> None:
-        """The hardware's own prefetching starts afresh at each page."""
-        size = array.dtype.itemsize
-        for offset in () if array.per_block else range(0, self.width * size, _CACHE_LINE):
-            ahead = self._emit(f"getelementptr i8, ptr {pointer}, i64 {_AHEAD + offset}")
+    def _prefetch(self, pointer: str, name: str) -> None:
+        """The hardware's own prefetching starts afresh at each page, and cannot guess a sparse gradient's next row."""
+        array, distance = self.program.arrays[name], str(_AHEAD)
+        if name != GRADIENT:
+            leap = self._emit(f"mul i64 %leap, {array.dtype.itemsize}", self._entry)
+            distance = self._emit(f"select i1 %leaps, i64 {leap}, i64 {_AHEAD}", self._entry)
+        for offset in () if array.per_block else range(0, self.width * array.dtype.itemsize, _CACHE_LINE):
+            ahead = self._emit(f"getelementptr i8, ptr {pointer}, i64 {self._emit(f'add i64 {distance}, {offset}')}")
             self._loop.append(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 3, i32 1)")
 
     def _store(self, name: str, value: Value) -> None:
@@ -243,6 +247,7 @@ def _work(program: Program, width: int, x86: bool) -> str:
         totals_size=len(program.totals),
         scalars_size=len(program.scalars),
         width=width,
+        rows_ahead=_ROWS_AHEAD,
         block=BLOCK,
         last_in_block=BLOCK - 1,
         locate="\n".join(locate),
@@ -307,9 +312,17 @@ look_up:
   %index_at = inttoptr i64 %row_index to ptr
   %found_at = getelementptr i64, ptr %index_at, i64 %row
   %found = load i64, ptr %found_at
+  %later_row = add i64 %row, {rows_ahead}
+  %has_later = icmp slt i64 %later_row, %end_row
+  %coming_row = select i1 %has_later, i64 %later_row, i64 %row
+  %coming_at = getelementptr i64, ptr %index_at, i64 %coming_row
+  %coming = load i64, ptr %coming_at
+  %rows_between = sub i64 %coming, %found
+  %elements_between = mul i64 %rows_between, %columns
   br label %locate
 locate:
   %target = phi i64 [%row, %begin_row], [%found, %look_up]
+  %leap = phi i64 [0, %begin_row], [%elements_between, %look_up]
   %target_start = mul i64 %target, %columns
   %first = add i64 %target_start, %first_column
   %row_start = mul i64 %row, %columns
@@ -324,7 +337,7 @@ locate:
   %no_whole = icmp eq i64 %whole, 0
   br i1 %no_whole, label %after_whole, label %run_whole
 run_whole:
-  call void @span({whole}, i64 %whole, i64 %first, ptr %my_scalars, ptr %my_totals)
+  call void @span({whole}, i64 %whole, i64 %first, i64 %leap, ptr %my_scalars, ptr %my_totals)
   br label %after_whole
 after_whole:
   %no_rest = icmp eq i64 %rest, 0
@@ -332,7 +345,7 @@ after_whole:
 run_rest:
   {copy_in}
   %first_of_rest = add i64 %first, %whole
-  call void @span({tail}, i64 %rest, i64 %first_of_rest, ptr %my_scalars, ptr %my_totals)
+  call void @span({tail}, i64 %rest, i64 %first_of_rest, i64 %leap, ptr %my_scalars, ptr %my_totals)
   {copy_out}
   br label %end_of_row
 end_of_row:
