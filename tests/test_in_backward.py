@@ -84,6 +84,14 @@ def test_a_nonfinite_gradient_skips_its_own_tensor_and_lowers_the_scale():
     assert stepper.optimize(a.sum() * math.nan, weight=0).reason == "no gradients"
 
 
+def test_one_tensor_that_is_always_skipped_raises():
+    a, b = (nn.Parameter(torch.ones(2)) for _ in range(2))
+    stepper = fs.Stepper(fs.SGD([("a", a), ("bad", b)], max_skips=2), in_backward=True, loss_scale=2)
+    stepper.optimize(a.sum() + b.sum() * math.nan)
+    with pytest.raises(fs.DivergedError, match="bad"):
+        stepper.optimize(a.sum() + b.sum() * math.nan)
+
+
 def test_low_bit_formats_give_the_bits_of_an_ordinary_step_across_a_resume():
     def make(in_backward):
         torch.manual_seed(0)

@@ -7,9 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable import replicate
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, _fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from world import Reference, adamw, assert_same_everywhere, batch, loss_of, network, on_ranks, shard, whole
 
@@ -171,6 +174,48 @@ def test_replicas_stay_equal_with_stochastic_rounding():
     on_ranks(2, stochastic_replicas)
 
 
+def mixed_precision():
+    """The gradients 256, 1, 1.5 and -256 sum to 2.5 in fp32, and to 2 in bf16."""
+    for dtype, scale in [(torch.bfloat16, 1), (torch.float16, 2**16)]:
+        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+        model = shard(nn.Sequential(nn.Linear(1, 2, bias=False)), mp_policy=policy)
+        stepper = fs.Stepper(fs.SGD(model.parameters()), accumulate=4, model=model)
+        for x in (256, 1, 1.5, -256):
+            report = stepper.optimize(model(torch.tensor([[x / 1024]])).float().mean())
+        assert (report.loss_scale, report.grad_norm) == (scale, pytest.approx(2.5 / 1024 / 8 * 2**0.5, rel=1e-6))
+
+
+def test_fsdp_mixed_precision_sums_in_its_reduce_dtype_and_scales_fp16():
+    on_ranks(2, mixed_precision)
+
+
+def averages_and_mixed_tensors():
+    x, y = batch(0, 0)
+    losses = []
+    for model in (network(), shard(network())):
+        optimizer = adamw(model.parameters(), ema=0.9)
+        stepper, seen = fs.Stepper(optimizer), []
+        for _ in range(2):
+            seen.append(stepper.optimize(loss_of(model, x, y)).loss)
+            with torch.no_grad():
+                seen.append(loss_of(model, x, y).item())
+                with optimizer.averaged():
+                    seen.append(loss_of(model, x, y).item())
+        losses.append(seen)
+    assert losses[1] == pytest.approx(losses[0], rel=1e-6)
+
+    plain = nn.Parameter(torch.zeros(3))
+    split = nn.Parameter(distribute_tensor(torch.ones(3), init_device_mesh("cpu", (2,)), [Shard(0)]))
+    stepper = fs.Stepper(fs.SGD([plain, split], lr=1), accumulate=3)
+    for k in (1, 2, 3):
+        report = stepper.optimize(k * (plain.sum() + split.sum().full_tensor()))
+    assert (report.loss, plain.tolist(), whole(split).tolist()) == (6, [-2] * 3, [-1] * 3)
+
+
+def test_fsdp_follows_averaged_weights_and_dtensors_accumulate_beside_plain_tensors():
+    on_ranks(2, averages_and_mixed_tensors)
+
+
 def refusals():
     from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -182,6 +227,15 @@ def refusals():
         fs.Stepper(fs.SGD(ddp.parameters()), in_backward=True)
     with pytest.warns(RuntimeWarning, match="model="):
         fs.Stepper(fs.SGD(ddp.parameters())).optimize(loss_of(ddp, *batch(0, 0)), weight=3)
+
+    with pytest.raises(ValueError, match="DDP"):
+        fs.Stepper(fs.SGD(ddp.parameters()), model=ddp.module, in_backward=True)
+    static, composed = DistributedDataParallel(network(), static_graph=True), replicate(network())
+    for model, name in [(static, "static_graph"), (composed, "replicate")]:
+        with pytest.raises(ValueError, match=name):
+            fs.Stepper(fs.SGD(model.parameters()), model=model, accumulate=2)
+    with pytest.warns(RuntimeWarning, match="norm_group"):
+        ZeroRedundancyOptimizer(network().parameters(), fs.AdamW, clip=1.0)
 
     for use_orig_params in (False, True):
         old = FullyShardedDataParallel(nn.Linear(4, 4), device_id=torch.device("cpu"), use_orig_params=use_orig_params)

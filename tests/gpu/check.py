@@ -11,7 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
-FILES = [path for path in TESTS.rglob("test_*.py") if re.search(r"\bdevice\b[,)]|TRITON_DEVICE", path.read_text())]
+SOURCES = {path: path.read_text() for path in TESTS.rglob("test_*.py") if path.parent.name != "ecosystem"}
+# Files whose tests take a device, but for those that need more than pytest.
+FILES = [
+    p for p, text in SOURCES.items() if re.search(r"\bdevice[,)]|TRITON_DEVICE", text) and "hypothesis" not in text
+]
 # The contract test compiles a kernel for each rule and dtype, so it is cut in five.
 DTYPES = ["fp32", "fp64", "bf16", "fp16"]
 CONTRACT = [*(f"triton and {dtype}" for dtype in DTYPES), f"triton and not ({' or '.join(DTYPES)})"]

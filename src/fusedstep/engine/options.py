@@ -52,6 +52,10 @@ class Settings:
         """The order of the norm that is clipped and reported."""
         return self.clip.p if isinstance(self.clip, clip.GlobalNorm) else 2
 
+    @property
+    def needs_global_norm(self) -> bool:
+        return isinstance(self.clip, clip.GlobalNorm | clip.LaggedNorm) or self.spike_guard is not None
+
     def factor(self, step: int) -> float:
         if self.schedule is None:
             return 1.0

@@ -126,10 +126,9 @@ class Conclusion:
         record = self._record
         if self.reason is None:
             record["step"] += 1
-            record["skips"] = 0
             record["last_norm"] = math.hypot(*[head.l2_norm for head in heads if head.reason is None])
-        elif self.reason != "no gradients":
-            record["skips"] += 1
+        if self.reason != "no gradients":  # inside backward, an applied step may still have skipped some tensors
+            record["skips"] = record["skips"] + 1 if self.reason or self.overflowed else 0
         self._step = record["step"]
         # Another optimizer's spike says nothing about this one's norm.
         is_spike = self.reason == "spike" and self.grad_norm > self._threshold
@@ -140,7 +139,7 @@ class Conclusion:
 
     def _complain(self, engine: Engine, heads: list[_Head]) -> None:
         skips, limit = self._record["skips"], self._settings.max_skips
-        if self.reason in ("nonfinite", "spike") and limit is not None and skips >= limit:
+        if self.reason != "no gradients" and limit is not None and skips >= limit:
             engine.failure = DivergedError(f"{skips} steps in a row were skipped: {self._cause()}", tuple(self.faulty))
         if self.faulty and self._scaling.loss_scale is None and self._scaling.overflowed is None:
             engine.warn_once("nonfinite", f"fusedstep skipped an update: {self._cause()}. It will not say so again.")

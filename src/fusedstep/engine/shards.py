@@ -20,6 +20,11 @@ def local(tensor: Any) -> torch.Tensor:
     return shard
 
 
+def whole(tensor: Any) -> torch.Tensor:
+    full: torch.Tensor = tensor.full_tensor() if is_distributed(tensor) else tensor
+    return full
+
+
 def all_local(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     plain = set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}
     return tensors if plain else list(map(local, tensors))
@@ -38,7 +43,29 @@ def check_supported(name: str, param: Any) -> None:
         raise ValueError(f"{name} has a Partial placement, which is not supported: {param.placements}")
 
 
+def fsdp_units(module: Any) -> list[Any]:
+    """The groups of parameters that one FSDP2 module gathers together."""
+    state = module._get_fsdp_state()
+    units = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+    return [unit for unit in units if unit is not None]
+
+
+def drop_gathered_copies(params: Sequence[torch.Tensor]) -> None:
+    """After a forward with no backward, FSDP2 keeps whole copies of some parameters, and would go on using them."""
+    fsdp, wanted = sys.modules.get("torch.distributed.fsdp"), {id(p) for p in params if is_distributed(p)}
+    if fsdp is None or not wanted:
+        return
+    from torch.distributed._composable_state import _module_state_mapping
+
+    for module in list(_module_state_mapping):
+        for unit in fsdp_units(module) if isinstance(module, fsdp.FSDPModule) else ():
+            if any(id(managed.sharded_param) in wanted for managed in unit.fsdp_params):
+                unit.reshard()
+
+
 def local_gradient(name: str, param: Any, gradient: Any) -> torch.Tensor:
+    if _placing(gradient) != _placing(param) and _covers(gradient, param):
+        gradient = gradient.detach().redistribute(placements=param.placements)  # only cuts, and sends nothing
     if _placing(gradient) != _placing(param):
         found, wanted = (t.placements if is_distributed(t) else "no DTensor" for t in (gradient, param))
         raise ValueError(
@@ -48,6 +75,14 @@ def local_gradient(name: str, param: Any, gradient: Any) -> torch.Tensor:
     shard: Any = local(gradient)
     waited: torch.Tensor = shard.wait() if type(shard).__name__ == "AsyncCollectiveTensor" else shard
     return waited
+
+
+def _covers(gradient: Any, param: Any) -> bool:
+    if not (is_distributed(gradient) and is_distributed(param)) or gradient.device_mesh != param.device_mesh:
+        return False
+    return all(
+        has.is_replicate() or has == wants for has, wants in zip(gradient.placements, param.placements, strict=True)
+    )
 
 
 def _placing(tensor: Any) -> object:
@@ -72,9 +107,9 @@ def wrap(shard: torch.Tensor, param: Any, shape: Sequence[int] | None = None) ->
     """`shard` as part of a tensor that is placed as `param` is, and has `shape` or the parameter's."""
     if not is_distributed(param):
         return shard
-    whole = torch.empty(param.shape if shape is None else shape, device="meta")
+    outline = torch.empty(param.shape if shape is None else shape, device="meta")
     wrapped: torch.Tensor = type(param).from_local(
-        shard, param.device_mesh, param.placements, run_check=False, shape=whole.shape, stride=whole.stride()
+        shard, param.device_mesh, param.placements, run_check=False, shape=outline.shape, stride=outline.stride()
     )
     return wrapped
 

@@ -68,6 +68,7 @@ def _replaced(owner: Owner, name: str, write: Callable[[Survey, int], None]) -> 
         raise RuntimeError(f"{name}() cannot be entered inside {engine.view}()")
     survey = Survey.of(owner)
     originals: list[tuple[torch.Tensor, torch.Tensor]] = []
+    shards.drop_gathered_copies(survey.roster.params)
     engine.view = name
     try:
         with entries.outside_autograd():
@@ -80,6 +81,7 @@ def _replaced(owner: Owner, name: str, write: Callable[[Survey, int], None]) -> 
     finally:
         with interrupts.uninterrupted(), entries.outside_autograd():
             engine.view = None
+            shards.drop_gathered_copies(survey.roster.params)
             for param, original in originals:
                 shards.local(param).copy_(original)
             mark_written([param for param, _ in originals])

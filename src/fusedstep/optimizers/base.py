@@ -14,7 +14,7 @@ from torch import _compile
 from torch.optim.optimizer import ParamsT
 
 from fusedstep import backends, checks, clip
-from fusedstep.engine import checkpoint, interrupts, progress, step, views
+from fusedstep.engine import checkpoint, interrupts, progress, ranks, step, views
 from fusedstep.engine.core import Engine
 from fusedstep.engine.decide import Scaling
 from fusedstep.engine.entries import Entry
@@ -149,9 +149,17 @@ class Optimizer(torch.optim.Optimizer):
                 # here, and saves them. A process group cannot be saved, so a marker takes their place.
                 if value != _SEE_OPTIMIZER and getattr(Settings(**{key: value}), key) != getattr(settings, key):
                     raise ValueError(f"{key}={value!r} cannot be set for one group: pass it to the optimizer")
+                if key in ("clip", "spike_guard") and settings.needs_global_norm and settings.norm_group is None:
+                    self._warn_of_local_norm()
                 group[key] = self.defaults.get(key, _SEE_OPTIMIZER)
             elif key not in {*known, *_SCHEDULERS_KEYS} and (hint := checks.nearest(str(key), known, cutoff=0.8)):
                 warnings.warn(f"the group key {key!r} is not an option; did you mean {hint!r}?", stacklevel=4)
+
+    def _warn_of_local_norm(self) -> None:
+        if ranks.are_several():
+            message = "under ZeroRedundancyOptimizer each rank takes its own norm: pass norm_group= for the true one"
+            self._engine.warn_once("zero", message)
+            self._engine.give_warnings()
 
     # Stepping
 

@@ -7,6 +7,7 @@ backward, which then overlaps the traffic as usual. A window that closes without
 
 from __future__ import annotations
 
+import gc
 import math
 import sys
 from collections.abc import Sequence
@@ -39,6 +40,7 @@ class Holders:
 
 class Replicas(Holders):
     name: str
+    computes_in_half = False  # though the parameters that the optimizer sees may be fp32
     groups: list[dist.ProcessGroup]
 
     def set_sync(self, on: bool) -> None:
@@ -60,7 +62,7 @@ class Replicas(Holders):
     def _join(self, window: Window, params: Sequence[torch.Tensor], closing: bool) -> Joined:
         """One small all-reduce a mesh dimension."""
         device = ranks.device_for(self.groups[0], devices.for_verdict(shards.local(p).device for p in params))
-        present = [closing or id(param) in window.sums for param in params]
+        present = [(closing and param.requires_grad) or id(param) in window.sums for param in params]
         numbers = np.array([0, window.loss_weight, window.weight, window.count, *present], np.float64)
         message = devices.upload(numbers, device)
         if window.loss_sum is not None:
@@ -72,11 +74,14 @@ class Replicas(Holders):
         return Joined(share, count, message[:2], message[4:])
 
     def _preload(self, window: Window, params: Sequence[torch.Tensor], joined: Joined) -> None:
-        window.joined = joined
+        window.joined, summed = joined, set(window.sums)
         for param in params:
-            if (total := window.sums.pop(id(param), None)) is not None and (holder := self.holder(param)) is not None:
-                share = devices.move(joined.share, total.device)
-                holder.grad = (total * share).to(getattr(holder, "grad_dtype", None) or holder.dtype)
+            if (total := window.sums.pop(id(param), None)) is not None:
+                self._put(param, total * devices.move(joined.share, total.device), summed)
+
+    def _put(self, param: torch.Tensor, gradient: torch.Tensor, summed: set[int]) -> None:
+        if (holder := self.holder(param)) is not None:
+            holder.grad = gradient.to(getattr(holder, "grad_dtype", None) or holder.dtype)
 
     def prepare_backward(self, window: Window, params: Sequence[torch.Tensor]) -> torch.Tensor:
         """Before the window's last backward, which `window` counts already. Returns the factor for a unit of weight."""
@@ -92,11 +97,11 @@ class Replicas(Holders):
         if joined.count == 0:
             return
         self._make_holders(window, params)
-        self._preload(window, params, joined)
         present = joined.present.tolist()
         for param, anywhere in zip(params, present, strict=True):
-            if anywhere and param.requires_grad and (holder := self.holder(param)) is not None and holder.grad is None:
-                holder.grad = self._zeros(holder)
+            if anywhere and id(param) not in window.sums and (holder := self.holder(param)) is not None:
+                window.sums[id(param)] = self._zeros(holder)
+        self._preload(window, params, joined)
         self._reduce()
         for param, anywhere in zip(params, present, strict=True):
             if not anywhere:
@@ -109,7 +114,9 @@ class Replicas(Holders):
 class _Ddp(Replicas):
     name = "DDP"
 
-    def __init__(self, modules: list[DistributedDataParallel]) -> None:
+    def __init__(self, modules: list[DistributedDataParallel], accumulate: int) -> None:
+        if accumulate > 1 and any(ddp.static_graph for ddp in modules):
+            raise ValueError("DDP with static_graph=True cannot hold back its traffic, so it needs accumulate=1")
         self._modules: list[Any] = list(modules)
         self.groups = [modules[0].process_group]
         tables = [m for ddp in modules for m in ddp.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
@@ -121,6 +128,13 @@ class _Ddp(Replicas):
 
     def will_sync(self) -> bool:
         return all(ddp.require_forward_param_sync for ddp in self._modules)  # DDP decided in the forward
+
+    def _join(self, window: Window, params: Sequence[torch.Tensor], closing: bool) -> Joined:
+        if any(ddp._join_config.enable for ddp in self._modules):
+            raise RuntimeError(
+                "DDP's join() is not supported: a rank that has joined would miss the Stepper's all-reduce"
+            )
+        return super()._join(window, params, closing)
 
     def _catch_up(self) -> None:
         for ddp in self._modules:
@@ -168,19 +182,19 @@ class _Fsdp(Replicas):
     def __init__(self, modules: list[Any]) -> None:
         self._modules = modules
         self._states = [module._get_fsdp_state() for module in modules]
-        units = [
-            unit
-            for state in self._states
-            for unit in getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-            if unit is not None
-        ]
-        self._managed = [param for unit in units for param in unit.fsdp_params]
+        units = self._units = [unit for module in modules for unit in shards.fsdp_units(module)]
         self._by_id: dict[int, Any] = {}
+        self._trained: dict[int, set[int]] = {}  # for each managed parameter, those of its unit that get gradients
+        self.computes_in_half = any(unit.mp_policy.param_dtype is torch.float16 for unit in units)
         mesh = max((unit.mesh_info.mesh for unit in units), key=lambda mesh: mesh.size())
         self.groups = [mesh.get_group(dim) for dim in range(mesh.ndim)]
 
     def set_sync(self, on: bool) -> None:
-        self._by_id = {id(managed.sharded_param): managed for managed in self._managed}
+        self._by_id, self._trained = {}, {}
+        for unit in self._units:
+            self._by_id |= {id(managed.sharded_param): managed for managed in unit.fsdp_params}
+            trained = {id(m.sharded_param) for m in unit.fsdp_params if m.sharded_param.requires_grad}
+            self._trained |= dict.fromkeys(map(id, unit.fsdp_params), trained)
         for module in self._modules:
             module.set_requires_gradient_sync(on, recurse=False)
 
@@ -196,6 +210,14 @@ class _Fsdp(Replicas):
                 taken[id(param)], managed.unsharded_accumulated_grad = managed.unsharded_accumulated_grad, None
         return taken
 
+    def _put(self, param: torch.Tensor, gradient: torch.Tensor, summed: set[int]) -> None:
+        """Keeps a wider `reduce_dtype` if all of a unit's parameters can, as FSDP2 reduces them in one dtype."""
+        managed = self._by_id.get(id(param))
+        if managed is not None and managed.reduce_dtype is not None and self._trained[id(managed)] <= summed:
+            managed.unsharded_accumulated_grad = gradient.to(managed.reduce_dtype)
+        else:
+            super()._put(param, gradient, summed)
+
     def _make_holders(self, window: Window, params: Sequence[torch.Tensor]) -> None:
         if any(id(param) in window.sums and self.holder(param) is None for param in params):
             self._states[0]._lazy_init()
@@ -210,7 +232,7 @@ class _Fsdp(Replicas):
                 state._root_post_backward_final_callback()
 
 
-def find(model: nn.Module | None) -> Replicas | None:
+def find(model: nn.Module | None, accumulate: int) -> Replicas | None:
     if model is None:
         return None
     if not isinstance(model, nn.Module):
@@ -221,5 +243,12 @@ def find(model: nn.Module | None) -> Replicas | None:
         raise ValueError("FSDP1 (FullyShardedDataParallel) is not supported: use fully_shard")
     if fsdp is not None and (sharded := [module for module in modules if isinstance(module, fsdp.FSDPModule)]):
         return _Fsdp(sharded)
+    composable = sys.modules.get("torch.distributed._composable.replicate")
+    if composable is not None and any(isinstance(module, composable.DDP) for module in modules):
+        raise ValueError("the composable replicate() is not supported: use DistributedDataParallel")
     wrapped = [module for module in modules if isinstance(module, DistributedDataParallel)]
-    return _Ddp(wrapped) if wrapped else None
+    if not wrapped and ranks.are_several():
+        # This may be `ddp.module`, which has no way back to the wrapper that reduces its gradients.
+        everywhere = (thing for thing in gc.get_objects() if issubclass(type(thing), DistributedDataParallel))
+        wrapped = [ddp for ddp in everywhere if hasattr(ddp, "reducer") and model in ddp.modules()]
+    return _Ddp(wrapped, accumulate) if wrapped else None

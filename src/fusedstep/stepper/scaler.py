@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -24,10 +24,10 @@ class Scaler:
         self._unseen: Sequence[Conclusion] = ()  # a step whose verdict the host does not have yet
         self._on_device: torch.Tensor | None = None
 
-    def notice(self, params: Iterable[torch.Tensor]) -> None:
+    def notice(self, has_half: bool) -> None:
         """Call this between windows. A model may be cast after the Stepper was made."""
         if self._automatic:
-            if not any(param.dtype is torch.float16 for param in params):
+            if not has_half:
                 self.restore(None)
             elif self.state is None:
                 self.state = ScaleState(LossScale.init)

@@ -62,7 +62,7 @@ class Stepper:
         self._attach(Window())
 
     def _attach(self, window: Window) -> None:
-        self._replicas = replicas.find(self._model)
+        self._replicas = replicas.find(self._model, self._accumulate)
         self._holders = self._replicas or replicas.Holders()
         self._members.name_after(self._model)
         self._check_mode()
@@ -151,6 +151,7 @@ class Stepper:
     def state_dict(self) -> dict[str, Any]:
         """The optimizers, the loss scale and a half-filled window."""
         self._admit(1)
+        self._notice_dtypes()
         return saving.save(self._members, self._scaler, self._window)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -190,7 +191,8 @@ class Stepper:
 
     def _notice_dtypes(self) -> None:
         if not self._window.count:
-            self._scaler.notice(self._members.params())
+            has_half = any(param.dtype is torch.float16 for param in self._members.params())
+            self._scaler.notice(has_half or bool(self._replicas and self._replicas.computes_in_half))
 
     def _check_mode(self) -> None:
         if self._in_backward:
@@ -201,7 +203,7 @@ class Stepper:
         """Makes room for another micro-batch."""
         weight, engine = checks.number("weight", weight), self._members.owners[0]._engine
         if self._window.joined is not None or self._done is not None:
-            raise RuntimeError("the last backward closed the window: call step() first")
+            raise RuntimeError("the last backward closed the window: call step() first, or raise `accumulate`")
         if weight != 1 and self._model is None and ranks.are_several() and engine.settings.norm_group is None:
             engine.warn_once("weights", "micro-batch weights are summed over ranks only with Stepper(model=...)")
         self._fold_held()

@@ -42,7 +42,7 @@ class Window:
         self.count += 1
         self.weight += weight
         if loss is not None and weight:
-            term = shards.local(loss).detach().reshape(())
+            term = shards.whole(loss.detach()).reshape(())
             term = (term.double() if devices.sum_type(term.device) == "f64" else term.float()) * weight
             self.loss_sum = term if self.loss_sum is None else self.loss_sum.to(term) + term
             self.loss_weight += weight
@@ -61,6 +61,8 @@ class Window:
                     terms = total.to(gradient.device), gradient.to(wide) * weight
                     first, second = sorted(terms, key=lambda term: term.layout is not torch.strided)
                     self.sums[key] = first + second  # torch adds sparse to dense, not dense to sparse
+                elif shards.is_distributed(total):  # one batched operation takes neither several meshes nor a mix
+                    total.add_(gradient, alpha=weight)
                 else:
                     dense_sums.append(total)
                     dense_gradients.append(gradient)
