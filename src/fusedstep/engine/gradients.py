@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fusedstep import devices
 from fusedstep.engine import shards
 from fusedstep.engine.fingerprint import Look, Shortcut
 from fusedstep.engine.roster import Roster
@@ -32,6 +33,9 @@ class Gradients:
 
     def __init__(self, roster: Roster, given: list[Any], familiar: Familiar | None) -> None:
         self._roster = roster
+        if not roster.is_plain:
+            named = zip(roster.names, roster.params, given, strict=True)
+            given = [None if g is None else shards.local_gradient(name, param, g) for name, param, g in named]
         self.tensors: list[Any] = given
         self.rows: dict[int, torch.Tensor] = {}
         self.recognised_by: Familiar | None
@@ -42,10 +46,10 @@ class Gradients:
             found, self.present = self._found(), np.array([gradient is not None for gradient in given], bool)
             alike = familiar is not None and np.array_equal(familiar.present, self.present)
             self.recognised_by = familiar if familiar and alike and familiar.shortcut.recognises(found) else None
-        self._as_given = self.recognised_by is not None or (roster.is_plain and set(map(_kind, found)) <= _ORDINARY)
+        self._as_given = self.recognised_by is not None or set(map(_kind, found)) <= _ORDINARY
         if not self._as_given:
             for i in np.flatnonzero(self.present).tolist():
-                self._normalise(i, roster.names[i], roster.params[i])
+                self._normalise(i, roster.names[i], shards.local(roster.params[i]))
             found = self._found()
         self.addresses = np.zeros(len(given), np.int64)
         self.addresses[self.present] = np.fromiter(map(torch.Tensor.data_ptr, found), np.int64, len(found))
@@ -64,12 +68,11 @@ class Gradients:
         self.addresses[i] = self.tensors[i].data_ptr()
 
     def _normalise(self, i: int, name: str, param: torch.Tensor) -> None:
-        gradient = self.tensors[i]
+        gradient = shards.local_gradient(name, param, self.tensors[i]).detach()
         if gradient.shape != param.shape:
             raise shape_error(name, gradient, param)
         if gradient.dtype.to_real() not in floats.DTYPES or gradient.is_complex() != param.is_complex():
             raise ValueError(f"the gradient of {name} has dtype {gradient.dtype}, and its parameter {param.dtype}")
-        gradient = shards.local_gradient(name, param, gradient).detach()
         if gradient.layout is not torch.strided:
             if param.dim() == 0:
                 gradient = gradient.to_dense()
@@ -104,10 +107,15 @@ def _sparse_rows(name: str, gradient: torch.Tensor) -> tuple[torch.Tensor, torch
 
 def _sum_duplicates(rows: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Quicker than `coalesce` on a CPU, and like it free of atomics on a GPU."""
-    count = len(rows)
-    keys = rows * count + torch.arange(count, device=rows.device)  # distinct, so any sort is a stable one
-    keys = torch.from_numpy(np.sort(keys.numpy())) if keys.is_cpu else keys.sort().values
-    distinct, sizes = (keys // count).unique_consecutive(return_counts=True)
+    count, place = len(rows), devices.Place(devices.for_verdict([rows.device]))
+    keys = place.put(rows) * count + place.put(np.arange(count))  # distinct, so any sort is a stable one
+    keys = np.sort(keys) if place.is_host else keys.sort().values
+    in_order = keys // count
+    is_first = place.xp.concatenate([place.put(np.ones(1, bool)), in_order[1:] != in_order[:-1]])
+    starts = place.xp.where(is_first)[0]
+    distinct, order, starts = (
+        devices.move(devices.tensor(x), rows.device) for x in (in_order[starts], keys - in_order * count, starts)
+    )
     flat = (torch.view_as_real(values) if values.is_complex() else values).reshape(count, -1)
-    sums = torch.nn.functional.embedding_bag(keys % count, flat, sizes.cumsum(0) - sizes, mode="sum")
+    sums = torch.nn.functional.embedding_bag(order, flat, starts, mode="sum")
     return distinct, sums.view(values.dtype).view(len(distinct), *values.shape[1:])

@@ -11,8 +11,12 @@ import torch
 
 
 def is_distributed(tensor: object) -> bool:
+    return _is_distributed_type(type(tensor))
+
+
+def _is_distributed_type(kind: type) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and no DTensor exists before it is
-    return module is not None and isinstance(tensor, module.DTensor)
+    return module is not None and issubclass(kind, module.DTensor)
 
 
 def local(tensor: Any) -> torch.Tensor:
@@ -25,9 +29,9 @@ def whole(tensor: Any) -> torch.Tensor:
     return full
 
 
-def all_local(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    plain = set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}
-    return tensors if plain else list(map(local, tensors))
+def all_local(tensors: list[Any]) -> list[torch.Tensor]:
+    distributed = {kind for kind in set(map(type, tensors)) if _is_distributed_type(kind)}
+    return [t._local_tensor if type(t) in distributed else t for t in tensors] if distributed else tensors
 
 
 def real(tensor: torch.Tensor) -> torch.Tensor:
@@ -64,9 +68,9 @@ def drop_gathered_copies(params: Sequence[torch.Tensor]) -> None:
 
 
 def local_gradient(name: str, param: Any, gradient: Any) -> torch.Tensor:
-    if _placing(gradient) != _placing(param) and _covers(gradient, param):
-        gradient = gradient.detach().redistribute(placements=param.placements)  # only cuts, and sends nothing
     if _placing(gradient) != _placing(param):
+        if _covers(gradient, param):
+            return local(gradient.detach().redistribute(placements=param.placements))  # only cuts, and sends nothing
         found, wanted = (t.placements if is_distributed(t) else "no DTensor" for t in (gradient, param))
         raise ValueError(
             f"the gradient of {name} is placed as {found}, its parameter as {wanted}: "
@@ -86,7 +90,7 @@ def _covers(gradient: Any, param: Any) -> bool:
 
 
 def _placing(tensor: Any) -> object:
-    return (tensor.device_mesh, tensor.placements) if is_distributed(tensor) else None
+    return (tensor._spec.mesh, tensor._spec.placements) if is_distributed(tensor) else None
 
 
 def keeps_rows_whole(param: Any) -> bool:

@@ -78,17 +78,19 @@ class Update:
     def _row_inputs(self, batch: Batch, inputs: dict[str, prelude.Column]) -> torch.Tensor | None:
         work, [i] = self._work, batch.members
         gradient, rows = work.gradients.tensors[i], work.gradients.rows.get(i)
-        touched = torch.ones(len(gradient), dtype=torch.bool, device=batch.device)
+        place = work.plan.place
+        touched = place.put(True)
         if batch.recipe.some_rows and gradient.numel():
             within = tuple(range(1, gradient.dim()))
-            touched = (gradient.amax(within) != 0) | (gradient.amin(within) != 0) if within else gradient != 0
-        inputs["touched"] = work.plan.place.put(touched)
+            touched = place.put(
+                (gradient.amax(within) != 0) | (gradient.amin(within) != 0) if within else gradient != 0
+            )
+        inputs["touched"] = touched
         if not batch.recipe.rule.counts_rows:
             return None
-        counts = self._row_counts(i)
-        counts = counts if rows is None else counts.index_select(0, rows)
-        inputs["t"] = devices.move((counts + touched).clamp(min=1), work.plan.place.device).double()
-        return counts + (touched & devices.move(devices.tensor(self._applied), batch.device))
+        counts = place.put(self._row_counts(i) if rows is None else self._row_counts(i).index_select(0, rows))
+        inputs["t"] = devices.tensor((counts + touched).clip(min=1)).double()
+        return devices.move(devices.tensor(counts + (touched & self._applied)), batch.device)
 
     def _row_counts(self, i: int) -> torch.Tensor:
         return shards.local(self._work.survey.state[self._work.plan.roster.params[i]][ROW_COUNTS])
