@@ -15,7 +15,8 @@ from fusedstep.tracing.program import Program
 CHUNK = 65536
 """Elements in a work item, at most. Items do not depend on the number of threads, so neither do the sums."""
 
-_TASK = 32768  # elements that a thread takes at a time, about
+# Elements that a thread takes at a time: long runs stream best, but the last one must not keep the others waiting.
+_SHORTEST_TASK, _LONGEST_TASK, _TASKS_A_THREAD = 2**15, 2**20, 32
 
 
 class NumbaBackend:
@@ -47,10 +48,12 @@ class _Launch:
         )
         items: list[tuple[int, ...]] = []
         firsts: dict[int, int] = {}  # the first item of each operand that is not empty
-        tasks, load = [], _TASK
+        share = sum(o.rows * o.columns for o in operands) // (_TASKS_A_THREAD * torch.get_num_threads())
+        task = min(max(share, _SHORTEST_TASK), _LONGEST_TASK)
+        tasks, load = [], task
         for k, operand in enumerate(operands):
             for first_row, end_row, first_column, end_column in _parts(operand):
-                if load >= _TASK:
+                if load >= task:
                     tasks.append(len(items))
                     load = 0
                 load += (end_row - first_row) * (end_column - first_column)
