@@ -114,7 +114,7 @@ def _sum_duplicates(rows: torch.Tensor, values: torch.Tensor) -> tuple[torch.Ten
     is_first = place.xp.concatenate([place.put(np.ones(1, bool)), in_order[1:] != in_order[:-1]])
     starts = place.xp.where(is_first)[0]
     distinct, order, starts = (
-        devices.move(devices.tensor(x), rows.device) for x in (in_order[starts], keys - in_order * count, starts)
+        devices.move(devices.tensor(x), rows.device) for x in (in_order[starts], keys % count, starts)
     )
     flat = (torch.view_as_real(values) if values.is_complex() else values).reshape(count, -1)
     sums = torch.nn.functional.embedding_bag(order, flat, starts, mode="sum")

@@ -37,9 +37,8 @@ class Update:
     def __init__(self, work: Work, verdict: Verdict) -> None:
         self._work = work
         self._verdict = verdict
-        self._applied = verdict.applied
         self._stats = work.survey.engine.settings.stats
-        self._skipped = work.plan.place.is_host and not self._applied
+        self._skipped = work.plan.place.is_host and not verdict.applied
         # A skipped step still has statistics to take.
         self._ready = [self._prepare(batch) for batch in work.batches if self._stats or not self._skipped]
 
@@ -64,7 +63,7 @@ class Update:
         inputs["t"] = inputs["count"] = int(counts[0]) + 1 if (counts == counts[0]).all() else counts + 1
         clip_factors = verdict.clip_factors[batch.placed_index]
         inputs["factor"] = clip_factors * verdict.unscale
-        inputs["applied"] = self._applied
+        inputs["applied"] = verdict.applied
         inputs["decay"] = settings.ema or 0.0
         if isinstance(settings.clip, clip.Value):
             inputs["limit"] = settings.clip.limit
@@ -90,7 +89,7 @@ class Update:
             return None
         counts = place.put(self._row_counts(i) if rows is None else self._row_counts(i).index_select(0, rows))
         inputs["t"] = devices.tensor((counts + touched).clip(min=1)).double()
-        return devices.move(devices.tensor(counts + (touched & self._applied)), batch.device)
+        return devices.move(devices.tensor(counts + (touched & self._verdict.applied)), batch.device)
 
     def _row_counts(self, i: int) -> torch.Tensor:
         return shards.local(self._work.survey.state[self._work.plan.roster.params[i]][ROW_COUNTS])

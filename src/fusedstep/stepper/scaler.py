@@ -8,33 +8,33 @@ import torch
 
 from fusedstep import checks, devices
 from fusedstep.engine.outcome import Conclusion
+from fusedstep.formats import floats
 from fusedstep.loss_scale import LossScale, ScaleState
 
 
 class Scaler:
     def __init__(self, choice: object) -> None:
-        self._automatic = isinstance(choice, str) and bool(checks.choice("loss_scale", choice, ["auto"]))
-        self._policy: LossScale | None = LossScale() if self._automatic else None
+        self.is_automatic = isinstance(choice, str) and bool(checks.choice("loss_scale", choice, ["auto"]))
+        self._policy: LossScale | None = LossScale() if self.is_automatic else None
         self._fixed: float | None = None
         self.state: ScaleState | None = None  # None while the scale is not dynamic
         if isinstance(choice, LossScale):
             self._policy, self.state = choice, ScaleState(choice.init)
-        elif choice is not None and not self._automatic:
+        elif choice is not None and not self.is_automatic:
             self._fixed = checks.number("loss_scale", choice, above=True)
         self._unseen: Sequence[Conclusion] = ()  # a step whose verdict the host does not have yet
         self._on_device: torch.Tensor | None = None
 
     def notice(self, has_half: bool) -> None:
-        """Call this between windows. A model may be cast after the Stepper was made."""
-        if self._automatic:
-            if not has_half:
-                self.restore(None)
-            elif self.state is None:
-                self.state = ScaleState(LossScale.init)
+        """For an automatic scale, between windows. A model may be cast after the Stepper was made."""
+        if not has_half:
+            self.restore(None)
+        elif self.state is None:
+            self.state = ScaleState(LossScale.init)
 
     def restore(self, state: ScaleState | None) -> None:
         self._unseen, self._on_device = (), None
-        if self._automatic or (self._policy is not None and state is not None):
+        if self.is_automatic or (self._policy is not None and state is not None):
             self.state = state
 
     def value(self) -> float | None:
@@ -55,10 +55,8 @@ class Scaler:
 
     def apply(self, loss: torch.Tensor) -> torch.Tensor:
         """Never waits: while a verdict is on its way, the device picks the scale that the host will arrive at."""
-        if self._on_device is not None:
-            return _widen(loss) * devices.move(self._on_device.float(), loss.device)
-        scale = self.value()
-        return loss if scale is None else _widen(loss) * scale
+        scale = self.value() if self._on_device is None else devices.move(self._on_device.float(), loss.device)
+        return loss if scale is None else loss.to(floats.arithmetic(loss.dtype)) * scale
 
     def follow(self, conclusions: Sequence[Conclusion]) -> None:
         if self.state is None or self._policy is None:
@@ -71,7 +69,3 @@ class Scaler:
         applied, overflowed = place.any(o.applied for o in outcomes), place.any(o.nonfinite for o in outcomes)
         scale = place.number(self.state.scale).masked_fill(applied, self.state.after_update(self._policy).scale)
         self._on_device = scale.masked_fill(overflowed, self.state.after_overflow(self._policy).scale)
-
-
-def _widen(loss: torch.Tensor) -> torch.Tensor:
-    return loss.to(torch.promote_types(loss.dtype, torch.float32))

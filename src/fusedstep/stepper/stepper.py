@@ -190,7 +190,7 @@ class Stepper:
             self._replicas.set_sync(self._closes())
 
     def _notice_dtypes(self) -> None:
-        if not self._window.count:
+        if self._scaler.is_automatic and not self._window.count:
             has_half = any(param.dtype is torch.float16 for param in self._members.params())
             self._scaler.notice(has_half or bool(self._replicas and self._replicas.computes_in_half))
 
