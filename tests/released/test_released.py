@@ -1,0 +1,74 @@
+"""What a release let users call and save still works: its signatures, state dicts, pickles and the demo's file."""
+
+import io
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from released_runs import DEMO, DEMO_ENDS_AT, DEMO_SAVED_AT, ENDS_AT, RUNS, SAVED_AT, feed, signatures
+
+from fusedstep.cli import main
+
+RELEASE = Path(__file__).parents[1] / "data" / "release-201b291"
+
+
+@pytest.fixture(scope="module")
+def saved():
+    return torch.load(RELEASE / "runs.pt", weights_only=True)
+
+
+def assert_continues(params, target, expected):
+    torch.testing.assert_close(feed(params, target, range(SAVED_AT, ENDS_AT)), expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_state_dict_continues_its_run(name, saved):
+    params, target = RUNS[name]()
+    target.load_state_dict(saved[name]["state"])
+    for param, weight in zip(params, saved[name]["weights"], strict=True):
+        param.data.copy_(weight)
+    assert_continues(params, target, saved[name]["later"])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_pickle_continues_its_run(name, saved):
+    params, target = torch.load(io.BytesIO(saved[name]["pickle"].numpy()), weights_only=False)
+    assert_continues(params, target, saved[name]["later"])
+
+
+def test_the_demo_resumes(tmp_path, capsys):
+    file = shutil.copy(RELEASE / "demo.pt", tmp_path)
+    assert main(["demo", str(RELEASE / "demo.txt"), *DEMO, "--steps", str(DEMO_ENDS_AT), "--resume", file]) == 0
+    out = capsys.readouterr().out
+    assert f"at step {DEMO_SAVED_AT}" in out
+    # The release's own loss. Matrix products differ between CPUs; without its momentum the run ends above 3.
+    assert float(re.search(r"held-out loss: (\S+)", out)[1]) == pytest.approx(2.8604, abs=0.01)
+
+
+def test_every_call_that_was_valid_still_is():
+    now = signatures()
+    for name, before in json.loads((RELEASE / "signatures.json").read_text()).items():
+        assert name in now
+        if before is None:
+            continue
+        positional = [parameter for parameter in before if "POSITIONAL" in parameter[1]]
+        assert now[name][: len(positional)] == positional, name
+        assert [parameter for parameter in before if parameter not in now[name]] == [], name
+        added = [parameter for parameter in now[name] if parameter not in before]
+        assert all(default is not None or kind.startswith("VAR") for _, kind, default in added), name
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        ("demo", "--steps --precision --resume --optimizer --logdir --parallel --seed"),
+        ("bench", "--suite --device --repeats --quick --json --chart"),
+    ],
+)
+def test_the_commands_keep_their_flags(command, flags, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert set(flags.split()) <= set(re.findall(r"--\w+", capsys.readouterr().out))
