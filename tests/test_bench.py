@@ -13,9 +13,9 @@ import torch
 import fusedstep as fs
 from fusedstep.cli import main
 from fusedstep.cli.bench import SUITES, command, gpt2, libraries, machine, ours, text, timing, torch_peers
-from fusedstep.cli.bench.results import Case, Figure, Results, Section, at_least, at_most, speed_up
-from fusedstep.cli.bench.roof import Roof
-from fusedstep.cli.bench.suites import core, formats, memory, rules, startup
+from fusedstep.cli.bench.results import Case, Figure, Results, Section, at_least, at_most, median, speed_up
+from fusedstep.cli.bench.roof import FoldingRoof, Roof
+from fusedstep.cli.bench.suites import core, formats, memory, rules, small, startup  # noqa: F401
 from fusedstep.cli.bench.workload import LIMIT, Setup, Workload, elements
 
 QUICK = Setup(torch.device("cpu"), repeats=1, quick=True)
@@ -153,11 +153,26 @@ def test_the_bert_adam_loop_reaches_our_weights(monkeypatch):
 
 def test_the_roof_reads_every_gradient_and_writes_three_arrays():
     roof = Roof(Workload(SHAPES, torch.float32, QUICK))
-    before = [arrays["w"].detach().clone() for arrays in roof.arrays]
-    squares = roof.step()
-    for arrays, old, gradient, square in zip(roof.arrays, before, roof.gradients.tensors, squares, strict=True):
-        assert square.item() == pytest.approx(gradient.double().square().sum().item(), rel=1e-6)
-        assert [torch.equal(array, old + gradient) for array in arrays.values()] == [True] * 3
+    before = [w.detach().clone() for w in roof.arrays[0]]
+    assert roof.step() == pytest.approx(sum(g.double().square().sum().item() for g in roof.gradients), rel=1e-5)
+    for old, gradient, *arrays in zip(before, roof.gradients, *roof.arrays, strict=True):
+        assert [torch.equal(array, old + gradient) for array in arrays] == [True] * 3
+
+
+def test_the_roof_of_accumulation_adds_every_gradient():
+    roof = FoldingRoof(Workload(SHAPES, torch.bfloat16, QUICK))
+    for _ in range(2):
+        roof.step()
+    torch.testing.assert_close(roof.sums, [2 * gradient.float() for gradient in roof.gradients], rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_the_compiled_peer_reaches_our_weights(monkeypatch):
+    load = Workload(SHAPES, torch.float32, QUICK)
+    params = load.weights()
+    monkeypatch.setattr(load, "weights", lambda: params)
+    expected = stepped_by_ours(torch.float32, fs.AdamW)
+    torch.testing.assert_close(stepped(torch_peers.compiled(load), params), expected, rtol=0, atol=1e-5)
 
 
 def test_a_step_that_did_nothing_is_not_reported():
@@ -181,12 +196,9 @@ def test_other_libraries_are_timed_or_explained():
 
 
 def test_the_targets():
-    assert judged("core") == [
-        *[("GPT-2, fp32", bound) for bound in (1.35, 1.2, 0.93)],
-        ("GPT-2, bf16", 2.1),
-        ("1,000 tensors of 32x32", 4),
-    ]
-    assert [bound for _, bound in judged("rules")] == [1.25] * 4 + [3] * 3 + [4, 2, 10]
+    assert [bound for _, bound in judged("core")] == [1, 0.93, 2.1, 0.9]
+    assert [bound for _, bound in judged("small")] == [2.5, 1.2, 1.2, 5, 4, 2, 2]
+    assert [bound for _, bound in judged("rules")] == [1.25] * 4 + [3] * 3 + [4, 10]
     assert [bound for _, bound in judged("formats")] == [12, 2.4, 8, 1.5, 5.3, 1.5, 4.3]
 
 
@@ -197,7 +209,8 @@ def test_scaling_compares_the_cost_of_a_tensor():
 
 
 def test_the_shares_of_an_iteration_add_up():
-    passes, share, peer_share, whole = measured("iteration")
+    passes, share, peer_share, whole, inside = measured("iteration")
+    assert inside.value == pytest.approx(100 * (inside.seconds / inside.peer_seconds - 1))
     assert whole.seconds == pytest.approx(passes.value + share.seconds)
     assert share.value == pytest.approx(100 * share.seconds / whole.seconds)
     assert peer_share.value == pytest.approx(100 * peer_share.peer_seconds / whole.peer_seconds)
@@ -239,9 +252,9 @@ def test_two_fresh_ranks_race_under_fsdp():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suite", ["memory", "startup"])
-def test_the_other_suites_that_start_processes(suite):
-    assert len(measured(suite)) == 3
+@pytest.mark.parametrize(("suite", "figures"), [("memory", 3), ("startup", 4)])
+def test_the_other_suites_that_start_processes(suite, figures):
+    assert len(measured(suite)) == figures
 
 
 # The command
@@ -260,12 +273,21 @@ def test_verdicts_in_tables_bars_and_json():
     assert "  quick   ##    |" in summary and f"  a snail {'#' * 30}> 90.0x" in summary
 
 
+def test_several_runs_give_the_middle_one_and_the_range():
+    runs = [speed_up("peer", 1, seconds) for seconds in (3, 1, 9, 2)]
+    assert [(f.value, f.low, f.high) for f in (median(runs[:3]), median(runs))] == [(3, 1, 9), (2, 1, 9)]
+    assert median([Figure("cost", value, "%") for value in (1, 2)]).value == 2
+    figures = measured("scaling", Setup(torch.device("cpu"), 1, True, runs=2))
+    assert len(figures) == 6 and all(figure.low <= figure.value <= figure.high for figure in figures)
+
+
 def test_json_is_alone_on_stdout(capfd):
     assert main(["bench", "--quick", "--repeats", "1", "--suite", "core", "core", "--json"]) == 0
     results = json.loads(capfd.readouterr().out)
     [section] = results["sections"]
     assert results["quick"] and results["machine"]["torch"] == torch.__version__
-    assert len(section["figures"]) == 10
+    assert len(section["figures"]) == 11
+    assert {"case", "what", "value", "unit", "target", "met", "seconds", "peer_seconds"} <= section["figures"][0].keys()
     for figure in section["figures"]:
         assert figure["value"] == figure["peer_seconds"] / figure["seconds"]
         assert figure["target"] is None and figure["met"] is None
@@ -302,6 +324,7 @@ def test_a_case_that_fails_or_does_not_fit_spares_the_others(monkeypatch, capfd)
         ("--suite cor", f"'cor' (it must be one of {SUITES['cpu'][0]!r}"),
         ("--suite gpu", "--suite for cpu"),
         ("--repeats 0", "--repeats: 0"),
+        ("--runs 0", "--runs: 0"),
         ("--device tpu", "'tpu'"),
         ("--device cuda", "needs a GPU"),
         ("--json nowhere/a.json", "there is no directory nowhere"),

@@ -10,6 +10,7 @@ A ```python block runs if the line before it is `<!-- test -->`. Each runs on it
 After `<!-- test: continued -->`, a block goes on from where the last marked one ended.
 """
 
+import ast
 import doctest
 import importlib
 import re
@@ -95,5 +96,13 @@ def test_links_and_images_exist(name):
 )
 def test_doctests(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    results = doctest.testmod(importlib.import_module(name), extraglobs={"fs": fs, "torch": torch}, verbose=False)
+    # Public classes give the package as their module, so doctest would not find them in their own.
+    path = Path(importlib.import_module(name).__file__)
+    runner, parser = doctest.DocTestRunner(verbose=False), doctest.DocTestParser()
+    for node in ast.walk(ast.parse(read(path))):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and (text := ast.get_docstring(node)):
+            runner.run(
+                parser.get_doctest(text, {"fs": fs, "torch": torch}, name, str(path), getattr(node, "lineno", 0))
+            )
+    results = runner.summarize(verbose=False)
     assert results.attempted and not results.failed

@@ -1,5 +1,6 @@
 """The codecs on their own: error, bias, and what a load gives for any bits at all."""
 
+import collections
 import functools
 import itertools
 
@@ -7,24 +8,25 @@ import numpy as np
 import pytest
 import torch
 
-from fusedstep import backends, devices
-from fusedstep.backends.base import Gradients, Operand
-from fusedstep.formats import floats, noise, weights
-from fusedstep.formats.moments import Float, Int8
-from fusedstep.rule import Kind
-from fusedstep.tracing import prelude
-from fusedstep.tracing.program import GRADIENT, Array, Trace
-from fusedstep.tracing.value import BLOCK, cast
+from fusedstep import backends
+from fusedstep.backends.base import Operand
+from fusedstep.compiler.formats import floats, noise, weights
+from fusedstep.compiler.formats.moments import Float, Int8, Kind
+from fusedstep.compiler.programs import GRADIENT, Array
+from fusedstep.compiler.trace import Trace
+from fusedstep.compiler.values import BLOCK, cast, single
 
+KEY = noise.key((single("seed_high"), single("seed_low")), single("step"), single("place"), single("first_element"))
 BF16, FP16 = torch.bfloat16, torch.float16
 HALVES = pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
 
 
 @functools.cache
 def traced(build):
-    trace = Trace()
-    build(trace, floats.load(trace, GRADIENT, torch.float32), next(noise.streams()))
-    return trace.finish()
+    trace = Trace("go")
+    build(trace, floats.load(trace, GRADIENT, torch.float32), next(noise.streams(KEY)))
+    [only] = trace.finish()
+    return only
 
 
 @functools.cache
@@ -37,17 +39,23 @@ def reader(format):
     return lambda trace, *_: trace.store("out", Array(torch.float32), format.load(trace))
 
 
-def launch(build, x, arrays=(), step=0, backend=backends.NUMBA):
+def launch(build, x, arrays=(), step=0, backend=backends.CPU):
     """Runs `build(trace, x, noise)` over the matrix `x`, and returns all arrays; those not given start as zeros."""
-    program, (rows, columns) = traced(build), x.shape
+    each, (rows, columns) = traced(build), x.shape
     arrays = {
-        name: torch.zeros(rows, -(-columns // BLOCK) if array.per_block else columns, dtype=array.dtype)
-        for name, array in program.arrays.items()
+        name: torch.zeros(rows, -(-columns // BLOCK) if array.per == "block" else columns, dtype=array.dtype)
+        for name, array in each.program.arrays.items()
         if name != GRADIENT
     } | dict(arrays)
-    inputs = {"noise": noise.keys(0, step, np.zeros(1, int), np.zeros(1, int))}
-    scalars, _ = prelude.evaluate(program, inputs, 1, devices.HOST)
-    backend.prepare(program, [Operand(arrays, rows, columns)], x.device)(Gradients.of([x]), scalars)
+    fields = collections.defaultdict(lambda: torch.zeros(1, dtype=torch.float64))
+    fields["go"] += 1
+    fields["step"] += step
+    fields[GRADIENT].view(torch.int64).fill_(x.data_ptr())
+    if each.scalars:
+        backend.bind_scalars(each.scalars, np.zeros(1, int), [], fields.__getitem__)()
+    operand = Operand.of(0, rows, columns, arrays | {GRADIENT: x}).fitted_to(each.program)
+    for run in backend.bind(each.program, [operand], fields.__getitem__, x.device):
+        run()
     return arrays
 
 
@@ -182,14 +190,14 @@ def test_a_divisor_is_zero_only_where_it_was(format):
 )
 def test_back_ends_store_the_same(format):
     x = moment(getattr(format, "kind", Kind.SIGNED), 9, 131)
-    ours, theirs = (launch(writer(format), x, backend=backend) for backend in (backends.NUMBA, backends.TORCH))
+    ours, theirs = (launch(writer(format), x, backend=backend) for backend in (backends.CPU, backends.TORCH))
     for name in ours:  # torch's square root is not always correctly rounded
         torch.testing.assert_close(ours[name], theirs[name], rtol=2e-7, atol=0)
 
 
 def test_noise_is_uniform_and_unrelated_across_steps_elements_and_streams():
     def draw(trace, *_):
-        for k, stream in zip(range(3), noise.streams(), strict=False):
+        for k, stream in zip(range(3), noise.streams(KEY), strict=False):
             trace.store(str(k), Array(torch.float32), cast(stream, "f32"))
 
     first, second = (launch(draw, torch.zeros(1, 2**18), step=step) for step in (0, 1))

@@ -11,7 +11,7 @@ import torch
 from torch.nn import Parameter
 
 import fusedstep as fs
-from fusedstep.engine.progress import VERSION
+from fusedstep.state.progress import VERSION
 
 DIRECTORY = Path(__file__).parent / "data"
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

@@ -1,17 +1,19 @@
 """Everything between a PyTorch loss and the updated weights, in two passes over memory."""
 
-from fusedstep import clip, loggers, schedules
+import sys
+
+from fusedstep import clip, legacy, loggers, schedules
 from fusedstep.loss_scale import LossScale
-from fusedstep.optimizers.adadelta import Adadelta
-from fusedstep.optimizers.adagrad import Adagrad
-from fusedstep.optimizers.adam import Adam, AdamW
-from fusedstep.optimizers.adamax import Adamax
-from fusedstep.optimizers.bert_adam import BertAdam
-from fusedstep.optimizers.lion import Lion
-from fusedstep.optimizers.novograd import NovoGrad
-from fusedstep.optimizers.rmsprop import RMSprop
-from fusedstep.optimizers.sgd import SGD
-from fusedstep.report import DivergedError, StepReport
+from fusedstep.report import DivergedError, StepReport, TensorStats
+from fusedstep.rules.adadelta import Adadelta
+from fusedstep.rules.adagrad import Adagrad
+from fusedstep.rules.adam import Adam, AdamW
+from fusedstep.rules.adamax import Adamax
+from fusedstep.rules.bert_adam import BertAdam
+from fusedstep.rules.lion import Lion
+from fusedstep.rules.novograd import NovoGrad
+from fusedstep.rules.rmsprop import RMSprop
+from fusedstep.rules.sgd import SGD
 from fusedstep.spec import from_spec
 from fusedstep.spike_guard import SpikeGuard
 from fusedstep.stepper.stepper import Stepper
@@ -34,8 +36,16 @@ __all__ = [
     "SpikeGuard",
     "StepReport",
     "Stepper",
+    "TensorStats",
     "clip",
     "from_spec",
     "loggers",
     "schedules",
 ]
+
+# Pickles name a class by its module. These stay where they are, whatever becomes of the modules behind them.
+for _package in (sys.modules[__name__], loggers):
+    for _name in _package.__all__:
+        if isinstance(_public := getattr(_package, _name), type):
+            _public.__module__ = _package.__name__
+legacy.install()

@@ -6,9 +6,12 @@ import difflib
 import math
 import numbers
 from collections.abc import Collection, Iterable
+from typing import Any
 
 import numpy as np
 import torch
+
+_PLAIN = (float, int)
 
 
 def unboxed(value: object) -> object:
@@ -21,8 +24,8 @@ def number(
     name: str, value: object, *, low: float = 0.0, high: float = math.inf, above: bool = False, below: bool = False
 ) -> float:
     """A finite number from `low` to `high`, which `above` and `below` exclude. A one-element tensor will do."""
-    plain = unboxed(value)
-    if type(plain) is not float and (isinstance(plain, bool) or not isinstance(plain, numbers.Real)):
+    plain: Any = value if type(value) in _PLAIN else unboxed(value)
+    if type(plain) not in _PLAIN and (isinstance(plain, bool) or not isinstance(plain, numbers.Real)):
         raise ValueError(f"invalid {name}: {value!r} is not a number")
     x = float(plain)
     if not (math.isfinite(x) and (x > low if above else x >= low) and (x < high if below else x <= high)):

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Iterable
-from typing import Any, Literal, TypeAlias
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 CPU = torch.device("cpu")
-
-Numbers: TypeAlias = Any
-"""A NumPy array or a tensor, as a `Place` has it."""
 
 
 def is_host(device: torch.device) -> bool:
@@ -46,55 +42,32 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
 class Readback:
     """A copy to the host. `result` waits for that copy alone, not for the kernels queued after it."""
 
-    def __init__(self, x: Numbers) -> None:
+    def __init__(self, x: torch.Tensor) -> None:
         self._done = None
-        if isinstance(x, torch.Tensor) and x.is_cuda:
+        self._host: np.ndarray
+        if x.is_cuda:
             pinned = torch.empty(x.shape, dtype=x.dtype, device=CPU, pin_memory=True).copy_(x, non_blocking=True)
-            self._done = torch.cuda.current_stream(x.device).record_event()
-            x = pinned
-        self._host: np.ndarray = x.cpu().numpy() if isinstance(x, torch.Tensor) else x
+            self._host, self._done = pinned.numpy(), torch.cuda.current_stream(x.device).record_event()
+        else:
+            self._host = x.to(CPU, copy=True).numpy()
 
     def result(self) -> np.ndarray:
         if self._done is not None:
             self._done.synchronize()
+            self._host, self._done = self._host.copy(), None  # reports may be kept, and pinned memory is scarce
         return self._host
 
 
-class Place:
-    """Where the few numbers of a verdict live: NumPy arrays on the host, which are quicker, or tensors on a GPU.
-
-    `xp` is the library in use. Code that uses only what the two have in common serves both.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.is_host = is_host(device)
-        self.xp: Any = np if self.is_host else torch
-
-    def put(self, x: Numbers | float) -> Numbers:
-        """Single numbers become bool or float64. Only a move from a GPU to the host waits."""
-        if self.is_host:
-            return x.detach().cpu().numpy() if isinstance(x, torch.Tensor) else np.asarray(x)
-        if isinstance(x, torch.Tensor):
-            return move(x.detach(), self.device)
-        x = np.array(x)
-        if x.ndim:
-            return upload(x, self.device)
-        return torch.full((), x.item(), dtype=torch.bool if x.dtype == bool else torch.float64, device=self.device)
-
-    def number(self, x: torch.Tensor | float) -> Numbers:
-        """One float64."""
-        return self.put(move(x.reshape(()), self.device).double() if isinstance(x, torch.Tensor) else float(x))
-
-    def vector(self, numbers: list[Numbers]) -> Numbers:
-        return np.array(numbers, np.float64) if self.is_host else torch.stack(numbers)
-
-    def any(self, flags: Iterable[Numbers]) -> Numbers:
-        return functools.reduce(operator.or_, map(self.put, flags))
-
-
-HOST = Place(CPU)
-
-
-def tensor(x: Numbers) -> torch.Tensor:
+def tensor(x: Any) -> torch.Tensor:
+    """Of a tensor, or of NumPy's array or number."""
     return x if isinstance(x, torch.Tensor) else torch.from_numpy(np.asarray(x))
+
+
+@contextlib.contextmanager
+def outside_autograd() -> Iterator[None]:
+    """`no_grad`. State that was made in the caller's inference mode could never be written outside it."""
+    with (
+        torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext(),
+        torch.no_grad(),
+    ):
+        yield

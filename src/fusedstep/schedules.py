@@ -13,6 +13,7 @@ import bisect
 import itertools
 import math
 import numbers
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -27,6 +28,7 @@ __all__ = [
     "WarmupLinear",
     "WarmupRsqrt",
     "WarmupStableDecay",
+    "XlmWarmup",
 ]
 
 
@@ -72,6 +74,9 @@ class _Product(_Schedule):
 
     def __repr__(self) -> str:
         return f"{self.left!r} * {self.right!r}"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return operator.mul, (self.left, self.right)
 
 
 @dataclass(frozen=True, slots=True)
@@ -242,6 +247,21 @@ class CosineRestarts(_Schedule):
         """In steps after the warm-up. Rounding puts 10 x 1.1 at 11, where it was meant to be."""
         growth = self.period_mult
         return round(self.period * (cycle if growth == 1 else (growth**cycle - 1) / (growth - 1)), 6)
+
+
+@dataclass(frozen=True)
+class XlmWarmup(_Schedule):
+    """What `from_spec` gives XLM's optimizers: a line from `start` to 1 over the warm-up of `after`, and then `after`.
+
+    XLM counts the updates before this one, so both come a step late.
+    """
+
+    start: float
+    after: WarmupRsqrt | CosineRestarts
+
+    def _factor(self, k: float) -> float:
+        u, warmup = max(k - 1, 0), self.after.warmup
+        return self.start + u * (1 - self.start) / warmup if u < warmup else self.after(u)
 
 
 def _ramp(k: float, warmup: int) -> float:

@@ -12,39 +12,27 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from fusedstep import checks, schedules
-from fusedstep.optimizers.adadelta import Adadelta
-from fusedstep.optimizers.adagrad import Adagrad
-from fusedstep.optimizers.adam import AdamW
-from fusedstep.optimizers.adamax import Adamax
-from fusedstep.optimizers.base import Keywords, Optimizer
-from fusedstep.optimizers.bert_adam import BertAdam
-from fusedstep.optimizers.lion import Lion
-from fusedstep.optimizers.novograd import NovoGrad
-from fusedstep.optimizers.rmsprop import RMSprop
-from fusedstep.optimizers.sgd import SGD
+from fusedstep.optimizer import Keywords, Optimizer
+from fusedstep.rules.adadelta import Adadelta
+from fusedstep.rules.adagrad import Adagrad
+from fusedstep.rules.adam import AdamW
+from fusedstep.rules.adamax import Adamax
+from fusedstep.rules.bert_adam import BertAdam
+from fusedstep.rules.lion import Lion
+from fusedstep.rules.novograd import NovoGrad
+from fusedstep.rules.rmsprop import RMSprop
+from fusedstep.rules.sgd import SGD
 
 _KEYWORDS = tuple(Keywords.__annotations__)
 _WORDS = {"true": True, "false": False, "none": None}
 
 
-@dataclass(frozen=True)
-class _XlmSchedule:
-    """XLM counts the updates before this one, and warms up from a rate of its own."""
-
-    start: float
-    after: schedules.WarmupRsqrt | schedules.CosineRestarts
-
-    def __call__(self, step: int) -> float:
-        u, warmup = step - 1, self.after.warmup
-        return self.start + u * (1 - self.start) / warmup if u < warmup else self.after(u)
-
-
 def _inverse_sqrt(
     lr: float, *, warmup_updates: int = 4000, warmup_init_lr: float = 1e-7, exp_factor: float = 0.5
-) -> _XlmSchedule:
+) -> schedules.XlmWarmup:
     warmup = checks.integer("warmup_updates", warmup_updates, low=1)
     after = schedules.WarmupRsqrt(warmup, power=checks.number("exp_factor", exp_factor))
-    return _XlmSchedule(checks.number("warmup_init_lr", warmup_init_lr) / lr, after)
+    return schedules.XlmWarmup(checks.number("warmup_init_lr", warmup_init_lr) / lr, after)
 
 
 def _cosine(
@@ -56,7 +44,7 @@ def _cosine(
     init_period: int = 1_000_000,
     period_mult: float = 1,
     lr_shrink: float = 0.75,
-) -> _XlmSchedule:
+) -> schedules.XlmWarmup:
     after = schedules.CosineRestarts(
         checks.integer("warmup_updates", warmup_updates),
         checks.integer("init_period", init_period, low=1),
@@ -64,14 +52,14 @@ def _cosine(
         checks.number("lr_shrink", lr_shrink, high=1),
         checks.number("min_lr", min_lr, high=lr) / lr,
     )
-    return _XlmSchedule(checks.number("warmup_init_lr", warmup_init_lr) / lr, after)
+    return schedules.XlmWarmup(checks.number("warmup_init_lr", warmup_init_lr) / lr, after)
 
 
 @dataclass(frozen=True)
 class _Recipe:
     cls: type[torch.optim.Optimizer]
     presets: Mapping[str, Any] = field(default_factory=dict)
-    schedule: Callable[..., _XlmSchedule] | None = None
+    schedule: Callable[..., schedules.XlmWarmup] | None = None
 
     def arguments(self) -> dict[str, Any]:
         """The class's own options, with their defaults."""

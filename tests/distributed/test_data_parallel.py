@@ -24,6 +24,7 @@ def wrap(kind, model):
     sends = []
     if kind.startswith("ddp"):
         options = {"ddp-unused": {"find_unused_parameters": True}, "ddp-views": {"gradient_as_bucket_view": True}}
+        options["ddp-static"] = {"static_graph": True}
         model = DistributedDataParallel(model, **options.get(kind, {}))
         hook = default_hooks.fp16_compress_hook if kind == "ddp-fp16" else default_hooks.allreduce_hook
 
@@ -80,6 +81,7 @@ def train(kind, accumulate):
     ("kind", "accumulate"),
     [
         ("ddp", 1),
+        ("ddp-static", 1),
         ("fsdp", 1),
         *((kind, 3) for kind in ("ddp", "ddp-unused", "ddp-views", "ddp-fp16", "fsdp", "fsdp-wide")),
     ],
@@ -230,10 +232,12 @@ def refusals():
 
     with pytest.raises(ValueError, match="DDP"):
         fs.Stepper(fs.SGD(ddp.parameters()), model=ddp.module, in_backward=True)
-    static, composed = DistributedDataParallel(network(), static_graph=True), replicate(network())
-    for model, name in [(static, "static_graph"), (composed, "replicate")]:
-        with pytest.raises(ValueError, match=name):
-            fs.Stepper(fs.SGD(model.parameters()), model=model, accumulate=2)
+    static = DistributedDataParallel(network(), static_graph=True)
+    with pytest.raises(ValueError, match="static_graph"):
+        fs.Stepper(fs.SGD(static.parameters()), model=static, accumulate=2)
+    composed = replicate(network())
+    with pytest.raises(ValueError, match="replicate"):
+        fs.Stepper(fs.SGD(composed.parameters()), model=composed, accumulate=2)
     with pytest.warns(RuntimeWarning, match="norm_group"):
         ZeroRedundancyOptimizer(network().parameters(), fs.AdamW, clip=1.0)
 

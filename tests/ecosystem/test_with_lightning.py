@@ -7,8 +7,8 @@ import torch
 from toy_regression import LIMIT, LR, STEPS, Net, assert_reaches, batches, by_norm, decay, oracle, weights
 
 import fusedstep as fs
-from fusedstep.engine.plan import Plan
 from fusedstep.integrations import FusedStepMixin
+from fusedstep.step.plan import Plan
 
 pl = pytest.importorskip("lightning.pytorch")
 

@@ -173,7 +173,7 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_step_or_none(through_stepper, backe
     calls = interrupt_at(None, step)
     twin.oracle.step(gradients)
     endings = set()
-    for moment in range(1, calls * 9 // 10, calls // 30):
+    for moment in range(1, calls * 9 // 10, max(calls // 30, 1)):
         before = snapshot(twin.optimizer)
         with pytest.raises(KeyboardInterrupt):
             interrupt_at(moment, step)

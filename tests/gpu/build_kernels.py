@@ -15,9 +15,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import fusedstep as fs
-from fusedstep import programs
-from fusedstep.backends.gpu import compiler, source
-from fusedstep.engine.layout import Layout
+from fusedstep.backends.gpu import compiler, passes, scalars
+from fusedstep.compiler.passes import Recipe, accumulate, measure, update
+from fusedstep.options import Group, Settings
+from fusedstep.state.layout import Layout
+from fusedstep.step.decide import Policy, decide
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -47,21 +49,20 @@ def kernels():
     for name, options, dtype, master, state in UPDATES:
         param = torch.zeros(64, 64, dtype=dtype)
         optimizer = getattr(fs, name)([param], lr=0.1, master_weights=master, state_format=state, **options)
-        group = optimizer._options(optimizer.param_groups[0])
-        layout = Layout.of(param, group, False, False)
-        extras = (
-            {"clamps": True, "averages": True, "stats": "f64", "maximize": True} if name in ("SGD", "Adamax") else {}
-        )
-        recipe = programs.Recipe(group.rule.static(), layout.weights, layout.moments, dtype, gated=True, **extras)
-        yield f"{name} {dtype} {master} {state}", compiler.kernel(programs.update(recipe)), source.SIGNATURE
-    for what in [
-        programs.Measurement(F32, "f64"),
-        programs.Measurement(BF16, "f64", absolute=True),
-        programs.Measurement(FP16, "f64", clamped=True),
-        programs.Measurement(F64, "f64", power=True, rescaled=True),
-    ]:
-        yield str(what), compiler.kernel(programs.measure(what)), source.SIGNATURE
-    yield "fold", compiler.fold(("max", "sum")), source.FOLD_SIGNATURE
+        group = optimizer._options(Group(optimizer.param_groups[0], Settings()))
+        layout = Layout.of(param, group, False, False, {})
+        extras = dict.fromkeys(["clamps", "averages", "stats", "maximize"], name in ("SGD", "Adamax"))
+        [only] = update(Recipe(group.static.rule, layout.weights, layout.moments, dtype, **extras))
+        yield f"{name} {dtype} {master} {state}", compiler.kernel(only.program), passes.SIGNATURE
+        if name in ("AdamW", "NovoGrad"):
+            yield f"scalars of {name} {master} {state}", compiler.kernel(only.scalars), scalars.SIGNATURE
+    for dtype, p in [(F32, 2), (BF16, 1), (FP16, 2), (F64, 3)]:
+        program = measure(dtype, "f64", p)[-1].program
+        yield f"measure {dtype} {p}", compiler.kernel(program), passes.SIGNATURE
+    yield "accumulate", compiler.kernel(accumulate(BF16, F32)), passes.SIGNATURE
+    yield "fold", compiler.fold(measure(F32, "f64", 2)[0].program), passes.FOLD_SIGNATURE
+    [verdict] = decide(Policy(fs.clip.GlobalNorm, 2, False, False, False, False, False))
+    yield "scalars of the verdict", compiler.kernel(verdict), scalars.SIGNATURE
 
 
 def describe(built):

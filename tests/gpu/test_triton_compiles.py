@@ -17,5 +17,6 @@ def test_every_rule_and_format_compiles_to_vector_code_without_spills_or_atomics
     for name, code in kernels.items():
         assert not code["spills"], name
         assert not code["atomics"], name
-        assert code["loads"] or name == "fold", name
-        assert code["stores"] or name == "fold" or name.startswith("Measurement"), name
+        is_pass = not name.startswith(("fold", "scalars"))
+        assert code["loads"] or not is_pass, name
+        assert code["stores"] or not is_pass or name.startswith("measure"), name

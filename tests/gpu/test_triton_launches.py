@@ -11,14 +11,17 @@ from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedstep as fs
-from fusedstep import backends, devices, programs
-from fusedstep.backends.gpu import probe, source
-from fusedstep.engine.layout import Layout
+from fusedstep import backends, devices
+from fusedstep.backends.gpu import operations, passes, probe
+from fusedstep.compiler.passes import Recipe, measure, update
+from fusedstep.options import Group, Settings
+from fusedstep.state.layout import Layout
 
 pytest.importorskip("triton")
 from fusedstep.backends.gpu import compiler
 
 DEVICE = torch.device(TRITON_DEVICE, 0 if TRITON_DEVICE == "cuda" else None)
+MEASURE = measure(torch.float32, "f64", 2)[0].program
 needs_gpu = pytest.mark.skipif(TRITON_DEVICE != "cuda", reason="needs a GPU")
 
 
@@ -39,9 +42,9 @@ class Operations(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def test_a_step_is_three_kernels_however_many_tensors_and_whatever_the_rate(monkeypatch):
+def test_a_step_is_five_kernels_however_many_tensors_and_whatever_the_rate(monkeypatch):
     launched = []
-    kernel_class = type(compiler.fold(("sum",)))
+    kernel_class = type(compiler.kernel(MEASURE))
     run = kernel_class.run
     monkeypatch.setattr(kernel_class, "run", lambda self, *a, **k: launched.append(self) or run(self, *a, **k))
     seen = []
@@ -53,13 +56,13 @@ def test_a_step_is_three_kernels_however_many_tensors_and_whatever_the_rate(monk
         optimizer.step()
         seen.append(list(launched))
     assert seen[0] == seen[1]
-    assert len(seen[0]) == 3
+    assert len(seen[0]) == 5  # measure, fold, decide, the rule's scalars, update
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("offset", [0, 1])
 def test_chunks_tails_and_odd_addresses(dtype, offset):
-    params = with_gradients(source.CHUNK_BLOCKS * 64 + 1037, 1040, 0, dtype=dtype, offset=offset)
+    params = with_gradients(passes.CHUNK_BLOCKS * 64 + 1037, 1040, 0, dtype=dtype, offset=offset)
     optimizer, oracle = fs.AdamW(params, clip=1.0, backend="triton"), Oracle("AdamW", params, clip=1.0)
     optimizer.step()
     oracle.step([p.grad for p in params])
@@ -72,11 +75,9 @@ def test_chunks_tails_and_odd_addresses(dtype, offset):
 def program():
     param = torch.zeros(64, 64, dtype=torch.bfloat16)
     optimizer = fs.AdamW([param], master_weights="compact", state_format="int8")
-    group = optimizer._options(optimizer.param_groups[0])
-    layout = Layout.of(param, group, False, False)
-    return programs.update(
-        programs.Recipe(group.rule.static(), layout.weights, layout.moments, param.dtype, gated=True)
-    )
+    group = optimizer._options(Group(optimizer.param_groups[0], Settings()))
+    layout = Layout.of(param, group, False, False, {})
+    return update(Recipe(group.static.rule, layout.weights, layout.moments, param.dtype))[0].program
 
 
 @pytest.fixture
@@ -103,10 +104,10 @@ def test_the_probe_warns_once_and_falls_back(program, unprobed, monkeypatch, fau
         monkeypatch.delattr(backends.gpu, "compiler")
         monkeypatch.setitem(sys.modules, compiler.__name__, None)
     else:
-        monkeypatch.setitem(source._FORMS, "add", "{0} - {1}" if fault == "disagrees" else "tl.nonsense({0})")
+        monkeypatch.setitem(operations.FORMS, "add", "{0} - {1}" if fault == "disagrees" else "tl.nonsense({0})")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for each in (program, programs.measure(programs.Measurement(torch.float32, "f64"))):
+        for each in (program, MEASURE):
             chosen = backends._probed(each, DEVICE)
             assert chosen.name == "torch" or each is not program
     assert sum("torch back end" in str(warning.message) for warning in caught) == 1

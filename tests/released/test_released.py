@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import re
 import shutil
 from pathlib import Path
@@ -72,3 +73,23 @@ def test_the_commands_keep_their_flags(command, flags, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     assert set(flags.split()) <= set(re.findall(r"--\w+", capsys.readouterr().out))
+
+
+class Names(pickle.Unpickler):
+    def __init__(self, content):
+        super().__init__(io.BytesIO(content))
+        self.found = set()
+
+    def find_class(self, module, name):
+        self.found.add(f"{module}.{name}")
+        return super().find_class(module, name)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_new_pickle_names_only_what_is_public(name):
+    params, target = RUNS[name]()
+    feed(params, target, range(SAVED_AT))
+    reader = Names(pickle.dumps((params, target)))
+    assert_continues(*reader.load(), feed(params, target, range(SAVED_AT, ENDS_AT)))
+    ours = {path for path in reader.found if path.startswith("fusedstep")}
+    assert ours and ours <= signatures().keys()

@@ -1,4 +1,4 @@
-"""How a program runs over tensors. Back ends know no algorithm and no format."""
+"""How programs run. Back ends know no algorithm and no format."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from functools import cache
 
 import torch
 
-from fusedstep.backends.base import Backend, Operand
-from fusedstep.backends.cpu.backend import NumbaBackend
+from fusedstep.backends.base import Backend, Operand, is_addressable
+from fusedstep.backends.cpu.backend import CpuBackend
+from fusedstep.backends.eager.backend import TorchBackend
 from fusedstep.backends.gpu import probe
 from fusedstep.backends.gpu.backend import TritonBackend
-from fusedstep.backends.portable import TorchBackend
-from fusedstep.tracing.program import Program
+from fusedstep.compiler.programs import Program, ScalarProgram
 
 NAMES = ("auto", "numba", "triton", "torch")
-NUMBA, TORCH = NumbaBackend(), TorchBackend()
+CPU, TORCH = CpuBackend(), TorchBackend()
 
 
 def require(name: str, tensor_devices: set[torch.device]) -> None:
@@ -33,21 +33,22 @@ def require(name: str, tensor_devices: set[torch.device]) -> None:
         raise ValueError(f"backend={name!r} runs on {wanted} tensors, but the parameters are on {found}")
 
 
-def choose(name: str, program: Program, operand: Operand, gradient: torch.Tensor) -> Backend:
-    """The back end for one tensor: the one asked for if it can take the tensor, else torch."""
+def choose(name: str, program: Program | ScalarProgram, device: torch.device) -> Backend:
+    """The back end that `name` stands for on `device`, with `program` compiled. Failing that, it is torch."""
     backend: Backend = TORCH
-    if name == "triton":
+    if name == "triton" and _triton().device_type == device.type:
         backend = _triton()
-    elif name == "numba" or (name == "auto" and gradient.is_cpu):
-        backend = NUMBA
-    elif name == "auto" and gradient.is_cuda and not operand.by_row:
-        backend = _probed(program, gradient.device)
-    return backend if backend.takes(program, operand, gradient) else TORCH
+    elif name in ("auto", "numba") and device.type == "cpu":
+        backend = CPU if CPU.can_compile(program) else TORCH
+    elif name == "auto" and device.type == "cuda":
+        backend = _probed(program, device)
+    backend.compile(program, device)
+    return backend
 
 
-def confirm(name: str, chosen: Backend, program: Program, device: torch.device) -> Backend:
-    """The back end for a further program over tensors that went to `chosen`."""
-    return _probed(program, device) if name == "auto" and isinstance(chosen, TritonBackend) else chosen
+def takes(program: Program, operand: Operand, gradient: torch.Tensor, is_sparse: bool) -> bool:
+    """Whether a kernel can take this tensor. If not, it is left to the torch back end."""
+    return is_addressable(program, operand, gradient, is_sparse) and (gradient.is_cpu or not is_sparse)
 
 
 @cache
@@ -59,8 +60,10 @@ _warned: set[str] = set()
 
 
 @cache
-def _probed(program: Program, device: torch.device) -> Backend:
+def _probed(program: Program | ScalarProgram, device: torch.device) -> Backend:
     try:
+        if _triton().device_type != device.type:
+            raise RuntimeError("TRITON_INTERPRET is set, and Triton's interpreter takes CPU tensors only")
         probe.check(_triton(), program, device)
     except Exception as error:  # Triton's failures have no common class
         if not _warned:

@@ -1,64 +1,74 @@
-"""What the engine hands to a back end, and what it gets back."""
+"""What a plan hands to a back end, and what it gets back."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
 
-from fusedstep.tracing.program import GRADIENT, Program
-from fusedstep.tracing.value import BLOCK
+from fusedstep.compiler.programs import Program, ScalarProgram
+from fusedstep.compiler.values import BLOCK
+
+Launch: TypeAlias = Callable[[], object]
+Fields: TypeAlias = Callable[[str], torch.Tensor]
+"""Gives the float64 vector of a field. A single is its first element."""
 
 
-class Gradients(NamedTuple):
-    """One for each operand. A tensor with no gradient has None, and the address 0."""
+class Operand(NamedTuple):
+    """The arrays and cells of one tensor. Its arrays are walked as `rows` rows of `columns` elements."""
 
-    tensors: Sequence[torch.Tensor | None]
-    addresses: np.ndarray
-
-    @classmethod
-    def of(cls, tensors: Sequence[torch.Tensor | None]) -> Gradients:
-        return cls(tensors, np.array([0 if t is None else t.data_ptr() for t in tensors], np.int64))
-
-
-@dataclass(frozen=True)
-class Operand:
-    """The arrays of one tensor. They have one shape, and are walked as `rows` rows of `columns` elements.
-
-    An array with a number a block has `rows` x `blocks_a_row` of them. `rows` is 1, or the size of dimension 0.
-    """
-
-    arrays: dict[str, torch.Tensor]  # all but the gradient
+    place: int  # in the columns
     rows: int
     columns: int
-    by_row: bool = False  # each row has its own scalars; such an operand is launched alone
-    row_index: torch.Tensor | None = None  # for a sparse gradient: its `rows` rows belong to these of the arrays
+    arrays: dict[str, torch.Tensor]
+    addresses: dict[str, int]
+    row_index: torch.Tensor | None = None  # for a sparse gradient: its rows belong to these rows of the state
+
+    @classmethod
+    def of(cls, place: int, rows: int, columns: int, arrays: dict[str, torch.Tensor]) -> Operand:
+        return cls(place, rows, columns, arrays, {name: array.data_ptr() for name, array in arrays.items()})
+
+    def bare(self) -> Operand:
+        """With its addresses alone, so that it keeps no memory alive."""
+        return self._replace(arrays={})
+
+    def fitted_to(self, program: Program) -> Operand:
+        """As one long row, unless it matters to `program` where rows begin."""
+        if program.has_rows or (self.row_index is not None and program.held_arrays):
+            return self
+        return Operand(self.place, 1, self.rows * self.columns, self.arrays, self.addresses)
 
     @property
     def blocks_a_row(self) -> int:
         return -(-self.columns // BLOCK)
 
 
-class Launch(Protocol):
-    """A compiled program, bound to its operands."""
-
-    def __call__(self, gradients: Gradients, scalars: torch.Tensor) -> torch.Tensor:
-        """Runs on each operand whose gradient is not None, and returns the float64 totals, a row for each operand.
-
-        `scalars` is a contiguous float64 table with a row for each operand, or for each row of a `by_row` operand.
-        """
-
-
 class Backend(Protocol):
     name: str
-    by_address: bool  # its launches hold addresses and no tensors, so they may be kept while the addresses hold
+    by_address: (
+        bool  # it takes bare operands, and reads gradients' addresses from their column, so launches may be kept
+    )
 
-    def takes(self, program: Program, operand: Operand, gradient: torch.Tensor) -> bool: ...
+    def compile(self, program: Program | ScalarProgram, device: torch.device) -> None:
+        """Does now all that could fail later, when a step has begun to write."""
 
-    def prepare(self, program: Program, operands: Sequence[Operand], device: torch.device) -> Launch: ...
+    def bind(
+        self, program: Program, operands: Sequence[Operand], fields: Fields, device: torch.device
+    ) -> list[Launch]: ...
+
+    def bind_scalars(
+        self, program: ScalarProgram, places: np.ndarray, operands: Sequence[Operand], fields: Fields
+    ) -> Launch:
+        """`operands` has the cells of each of `places`; it may be empty if the program has none."""
+
+
+def cell_table(program: ScalarProgram, places: np.ndarray, operands: Sequence[Operand], fields: Fields) -> np.ndarray:
+    """What a scalar kernel is given: the count of tensors, its fields' addresses, and each tensor's place and cells."""
+    records = np.column_stack([places, *([operand.addresses[name] for operand in operands] for name in program.cells)])
+    head = [len(places), *(fields(name).data_ptr() for name in program.fields)]
+    return np.concatenate([head, records.ravel()], dtype=np.int64, casting="unsafe")
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -77,17 +87,12 @@ def same_order(a: torch.Tensor, b: torch.Tensor) -> bool:
     return all(size == 1 or i == j for size, i, j in zip(a.shape, a.stride(), b.stride(), strict=True))
 
 
-def is_addressable(program: Program, operand: Operand, gradient: torch.Tensor) -> bool:
+def is_addressable(program: Program, operand: Operand, gradient: torch.Tensor, is_sparse: bool) -> bool:
     """Whether a kernel that walks all arrays from their first address pairs the right elements."""
-    tensors = [gradient, *operand.arrays.values()]
+    tensors = [gradient, *(array for name, array in operand.arrays.items() if name in program.arrays)]
     if any(type(t) is not torch.Tensor or t.is_neg() or t.data_ptr() % t.element_size() for t in tensors):
         return False
     if all(t.is_contiguous() for t in tensors):
         return True
-    in_any_order = not (program.has_blocks or operand.by_row)
+    in_any_order = not (program.has_rows or is_sparse)
     return in_any_order and is_dense(gradient) and all(same_order(gradient, t) for t in tensors)
-
-
-def array_order(program: Program) -> list[str]:
-    """The order of a program's addresses in a table: the gradient first."""
-    return [GRADIENT, *(name for name in program.arrays if name != GRADIENT)]

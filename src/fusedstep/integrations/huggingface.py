@@ -8,11 +8,11 @@ import torch
 
 from fusedstep import clip
 from fusedstep.integrations.link import Link, unwrap
-from fusedstep.optimizers.adagrad import Adagrad
-from fusedstep.optimizers.adam import Adam, AdamW
-from fusedstep.optimizers.base import Optimizer
-from fusedstep.optimizers.rmsprop import RMSprop
-from fusedstep.optimizers.sgd import SGD
+from fusedstep.optimizer import Optimizer
+from fusedstep.rules.adagrad import Adagrad
+from fusedstep.rules.adam import Adam, AdamW
+from fusedstep.rules.rmsprop import RMSprop
+from fusedstep.rules.sgd import SGD
 
 try:
     import accelerate  # type: ignore[import-untyped]  # noqa: F401 (Trainer cannot run without it)

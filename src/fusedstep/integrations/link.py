@@ -8,7 +8,7 @@ import math
 import torch
 
 from fusedstep import clip
-from fusedstep.optimizers.base import Optimizer
+from fusedstep.optimizer import Optimizer, engine_of
 
 
 def unwrap(optimizer: object) -> Optimizer | None:
@@ -26,17 +26,19 @@ class Link:
         self.applied = True  # of the last step, as are the next two
         self.grad_norm = math.nan
         self.lr: float | None = None
-        self._own = self._handed = optimizer._engine.settings
+        self._own = self._handed = engine_of(optimizer).settings
         self._seen = optimizer.report
         self._expected = False
         if not any(group.get("param_names") for group in optimizer.param_groups):
-            optimizer._engine.use_names({id(param): name for name, param in model.named_parameters()})
+            engine_of(optimizer).groups.use_names({id(param): name for name, param in model.named_parameters()})
 
     def own_clipping(self) -> str | None:
         """The clipping that the optimizer was built with, in words."""
         if self._own.clip is not None:
             return f"clip={self._own.clip}"
-        limits = (self.optimizer._options(group).tensor_limit for group in self.optimizer.param_groups)
+        groups = engine_of(self.optimizer).groups
+        groups.read(self.optimizer.param_groups, engine_of(self.optimizer).settings)
+        limits = (options.tensor_limit for options in groups.options)
         return next((f"max_grad_norm={limit}" for limit in limits if limit is not None), None)
 
     def hand_over(self, wanted: clip.GlobalNorm | clip.Value | None, source: str = "") -> None:
@@ -48,7 +50,7 @@ class Link:
             )
         if wanted not in (None, self._handed.clip):  # the engine plans anew for each new object
             self._handed = dataclasses.replace(self._own, clip=wanted)
-        self.optimizer._engine.settings = self._own if wanted is None else self._handed
+        engine_of(self.optimizer).configure(self._own if wanted is None else self._handed)
 
     def expect_step(self) -> None:
         self._expected = True

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from fusedstep import checks, devices
-from fusedstep.engine import shards
 from fusedstep.loggers.values import plain, steps_per_second
+from fusedstep.parallel import shards
 from fusedstep.report import StepReport
 
 _BINS = 64

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fusedstep.engine import shards
+from fusedstep.parallel import shards
 from fusedstep.report import StepReport
 
 _MOST_ELEMENTS = 1000

@@ -1,23 +1,26 @@
-"""Updates each tensor as backward produces its gradient, and frees that gradient."""
+"""Updates tensors as backward produces their gradients, a bucket at a time, and frees those gradients."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Sequence
 
 import torch
 
-from fusedstep import clip
-from fusedstep.engine import ranks, shards, step
-from fusedstep.engine.core import Owner, Survey
-from fusedstep.engine.decide import Scaling
-from fusedstep.engine.outcome import Outcome
-from fusedstep.stepper.plain import Plain
-from fusedstep.stepper.replicas import Replicas
+from fusedstep import graph
+from fusedstep.parallel import ranks, shards
+from fusedstep.parallel.replicas import Replicas
+from fusedstep.step import replay
+from fusedstep.step.replay import Replay
+from fusedstep.stepper.members import Member
+
+# A bucket is updated once it has this share of all gradients' bytes, or this many: few steps, and little memory held.
+_BUCKETS, _MOST_BYTES = 24, 2**28
 
 
-def check(owners: Sequence[Owner], accumulate: int, replicas: Replicas | None, has_model: bool) -> None:
+def check(members: Sequence[Member], accumulate: int, replicas: Replicas | None, has_model: bool, clips: bool) -> None:
     """Refuses what cannot be right when a tensor is updated before the other gradients exist."""
 
     def refuse(what: str, why: str) -> None:
@@ -29,62 +32,69 @@ def check(owners: Sequence[Owner], accumulate: int, replicas: Replicas | None, h
         refuse(replicas.name, "a tensor would be updated before its gradient is reduced across ranks")
     if not has_model and ranks.are_several():
         refuse("several ranks and no model=", "the model may be under DDP, which reduces gradients only later")
-    for owner in owners:
-        settings = owner._engine.settings
-        if isinstance(owner, Plain):
-            refuse(f"torch's {type(owner.optimizer).__name__}", "it cannot update one tensor at a time")
-        if isinstance(settings.clip, clip.GlobalNorm):
+    for member in members:
+        settings = member.engine.settings
+        if not member.is_fused:
+            refuse(f"torch's {type(member.optimizer).__name__}", "it cannot update one tensor at a time")
+        if clips or settings.clipping.needs_all_gradients:
             refuse("global clipping", "the norm is known only after backward; use fusedstep.clip.LaggedNorm")
         if settings.spike_guard is not None or settings.norm_group is not None:
             refuse("spike_guard or norm_group", "they need the global norm, which is known only after backward")
-        if any(shards.is_distributed(param) for group in owner.param_groups for param in group["params"]):
+        if any(map(shards.is_distributed, member.roster().params)):
             refuse("DTensor parameters (FSDP2)", "each tensor would need a collective of its own")
 
 
-def run(loss: torch.Tensor, surveys: Sequence[Survey], scaling: Scaling, outcomes: Sequence[list[Outcome]]) -> None:
-    """Adds to `outcomes`, one list for each survey, as it goes: if backward fails, the updates so far still count."""
-    done: set[int] = set()
-
-    def update(survey: Survey, own: list[Outcome], i: int, param: torch.Tensor) -> None:
-        if id(param) in done:
-            raise RuntimeError(
-                f"in_backward=True: {survey.roster.names[i]} got a second gradient from a nested backward after it "
-                "had been updated; checkpoint with use_reentrant=False"
-            )
-        if param.grad is not None:
-            done.add(id(param))
-            own += step.attempt([survey], None, scaling, only=i)
-            param.grad = None
-
-    updates = [
-        (param, functools.partial(update, survey, own, i))
-        for survey, own in zip(surveys, outcomes, strict=True)
-        for i, param in enumerate(survey.roster.params)
-        if param.requires_grad
+def run(loss: torch.Tensor, members: Sequence[Member], replays: Sequence[Replay]) -> None:
+    """If backward fails, the tensors whose gradients were complete are still updated."""
+    trained = [
+        (own, name, param)
+        for member, own in zip(members, replays, strict=True)
+        for name, param in member.roster().by_name.items()
+        if param.requires_grad and not torch.nn.parameter.is_lazy(param)
     ]
-    if _is_reentrant(loss):
-        surveys[0].engine.warn_once(
+    bucket = _Bucket(min(sum(param.nbytes for *_, param in trained) // _BUCKETS, _MOST_BYTES))
+    if any("CheckpointFunction" in type(node).__name__ for node in graph.nodes(loss)):
+        members[0].engine.warn_once(
             "reentrant",
             "reentrant activation checkpointing hides which gradients are still to come, so in_backward=True updates "
             "after backward and saves no memory; checkpoint with use_reentrant=False",
         )
         loss.backward()
-        for param, apply in updates:
-            apply(param)
+        for each in trained:
+            bucket.add(*each)
+        bucket.update()
         return
-    with contextlib.ExitStack() as hooks:
-        for param, apply in updates:
-            hooks.enter_context(param.register_post_accumulate_grad_hook(apply))
+    with contextlib.ExitStack() as stack:
+        stack.callback(bucket.update)
+        for own, name, param in trained:
+            stack.enter_context(param.register_post_accumulate_grad_hook(functools.partial(bucket.add, own, name)))
         loss.backward()
 
 
-def _is_reentrant(loss: torch.Tensor) -> bool:
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            if "CheckpointFunction" in type(node).__name__:
-                return True
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return False
+class _Bucket:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._lock = threading.Lock()  # autograd has a thread for each GPU
+        self._gradients: dict[Replay, dict[int, torch.Tensor]] = {}
+        self._bytes = 0
+        self._seen: set[int] = set()
+
+    def add(self, own: Replay, name: str, param: torch.Tensor) -> None:
+        if id(param) in self._seen:
+            raise RuntimeError(
+                f"in_backward=True: {name} got a second gradient from a nested backward after it had been taken for "
+                "its update; checkpoint with use_reentrant=False"
+            )
+        if param.grad is None:
+            return
+        with self._lock:
+            self._seen.add(id(param))
+            self._gradients.setdefault(own, {})[id(param)], param.grad = param.grad, None
+            self._bytes += param.nbytes
+            if self._bytes >= self._limit:
+                self.update()
+
+    def update(self) -> None:
+        waiting, self._gradients, self._bytes = self._gradients, {}, 0
+        for own, gradients in waiting.items():
+            replay.run([own], gradients)

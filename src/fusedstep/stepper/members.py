@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from operator import is_
 from typing import Any, TypeAlias
 
 import torch
 
-from fusedstep.engine import interrupts, overlap, shards, step
-from fusedstep.engine.decide import Scaling
-from fusedstep.engine.outcome import Conclusion
-from fusedstep.engine.roster import Roster
-from fusedstep.optimizers.base import Optimizer, as_step
-from fusedstep.stepper.plain import Plain
+from fusedstep import overlap
+from fusedstep.interrupts import Uninterrupted
+from fusedstep.optimizer import Optimizer, as_step, engine_of
+from fusedstep.parallel import shards
+from fusedstep.step import replay
+from fusedstep.step.groups import Roster
+from fusedstep.step.plan import Mode
+from fusedstep.step.replay import Engine, Given, Replay, Scaling
+from fusedstep.step.report import Report
+from fusedstep.stepper import plain
 
 Optimizers: TypeAlias = torch.optim.Optimizer | Iterable[torch.optim.Optimizer] | Mapping[str, torch.optim.Optimizer]
 
 
+@dataclass(frozen=True)
+class Member:
+    optimizer: torch.optim.Optimizer
+    engine: Engine
+    is_fused: bool
+
+    def roster(self) -> Roster:
+        return self.engine.groups.read_roster(self.optimizer.param_groups)
+
+
 class Members:
-    def __init__(self, optimizers: Optimizers) -> None:
+    def __init__(self, optimizers: Optimizers, by_tensor: bool, clips_jointly: bool) -> None:
         given: dict[Any, Any]
         if isinstance(optimizers, Mapping):
             given = dict(optimizers)
@@ -28,49 +42,83 @@ class Members:
             given = dict(enumerate(optimizers if isinstance(optimizers, Iterable) else [optimizers]))
         if not given:
             raise ValueError("a Stepper needs at least one optimizer")
-        for optimizer in given.values():
-            if not isinstance(optimizer, torch.optim.Optimizer):
-                raise TypeError(f"a Stepper takes torch.optim.Optimizer instances, not {type(optimizer).__name__}")
-        self.by_key: dict[Hashable, Optimizer | Plain] = {
-            key: optimizer if isinstance(optimizer, Optimizer) else Plain(optimizer) for key, optimizer in given.items()
-        }
-        self.owners = list(self.by_key.values())
+        self.by_key: dict[Hashable, Member] = {key: _member(optimizer) for key, optimizer in given.items()}
+        self.all = list(self.by_key.values())
+        self._fused = [member.optimizer for member in self.all if isinstance(member.optimizer, Optimizer)]
+        self._plain = [member for member in self.all if not member.is_fused]
+        self._engines = [member.engine for member in self.all]
+        self._locks = [engine.lock for engine in sorted(self._engines, key=id)]  # in one order for all Steppers
+        together = len(self.all) > 1 and not by_tensor
+        self._modes = [Mode(together, clips_jointly, by_tensor, member.is_fused) for member in self.all]
+        self._rosters: list[Roster] = []
+        self._params: list[torch.Tensor] = []
         self._disjoint: list[int] = []  # the addresses that passed the last check
 
-    def _rosters(self) -> list[Roster]:
-        return [owner._engine.roster(owner.param_groups) for owner in self.owners]
-
     def params(self) -> list[torch.Tensor]:
-        return [param for roster in self._rosters() for param in roster.params]
+        """It stays one object until the parameters change."""
+        rosters = list(map(Member.roster, self.all))
+        if not (self._rosters and all(map(is_, rosters, self._rosters))):
+            self._rosters, self._params = rosters, [param for roster in rosters for param in roster.params]
+        return self._params
 
     def name_after(self, model: torch.nn.Module | None) -> None:
         if model is not None:
             names = {id(param): name for name, param in model.named_parameters()}
-            for owner in self.owners:
-                owner._engine.use_names(names)
+            for member in self.all:
+                member.engine.groups.use_names(names)
 
     def check_disjoint(self) -> None:
         """An optimizer checks only its own tensors, and only those that it steps together."""
         weights = shards.all_local(self.params())
-        if (addresses := [weight.data_ptr() for weight in weights]) != self._disjoint:
-            rosters = zip(self.by_key, self._rosters(), strict=True)
-            names = [f"{key}/{name}" for key, roster in rosters for name in roster.names]
-            overlap.check_disjoint(named for named in zip(names, weights, strict=True) if named[1].data_ptr())
+        if (addresses := list(map(overlap.address, weights))) != self._disjoint:
+            names = [f"{key}/{name}" for key, member in self.by_key.items() for name in member.roster().names]
+            overlap.check_disjoint(
+                named for named, at in zip(zip(names, weights, strict=True), addresses, strict=True) if at
+            )
             self._disjoint = addresses
 
     def as_step(self, work: Callable[[], None]) -> None:
-        """Does `work`, uninterrupted, between the step hooks of all fused optimizers. A plain one fires its own."""
-        wrapped: Callable[[], None] = interrupts.uninterrupted()(work)
-        for owner in reversed(self.owners):
-            if isinstance(owner, Optimizer):
-                wrapped = functools.partial(as_step, owner, wrapped)
-        wrapped()
+        """Does `work`, alone and uninterrupted, between the fused optimizers' hooks. A plain one fires its own."""
 
-    def step(self, given: Mapping[int, torch.Tensor] | None, scaling: Scaling) -> list[Conclusion]:
-        if len(self.owners) > 1:
+        def guarded() -> None:
+            held = 0
+            try:
+                for lock in self._locks:
+                    held += lock.acquire()
+                replay.refuse_capture()
+                self.announce(wait=True)
+                with Uninterrupted():
+                    work()
+            finally:
+                for lock in self._locks[:held]:
+                    lock.release()
+
+        as_step(self._fused, guarded)
+
+    def begin(self, scaling: Scaling) -> list[Replay]:
+        pairs = zip(self.all, self._modes, strict=True)
+        return [Replay(member.engine, member.optimizer.param_groups, scaling, mode) for member, mode in pairs]
+
+    def step(self, given: Given, scaling: Scaling) -> list[Report]:
+        if len(self.all) > 1:
             self.check_disjoint()
-        with contextlib.ExitStack() as delegates:
-            for owner in self.owners:
-                if isinstance(owner, Plain):
-                    delegates.enter_context(owner.expecting(given, scaling))
-            return step.step(self.owners, given, scaling)
+        replays = self.begin(scaling)
+
+        def update_plain_ones() -> None:
+            for member, own in zip(self.all, replays, strict=True):
+                if not member.is_fused and (factor := own.read_factor()) is not None:
+                    plain.update(member.optimizer, member.roster().params, given, factor)
+
+        replay.run(replays, given, update_plain_ones if self._plain else None)
+        return replay.finish(replays)
+
+    def announce(self, wait: bool = False) -> None:
+        replay.announce(self._engines, wait)
+
+
+def _member(optimizer: object) -> Member:
+    if isinstance(optimizer, Optimizer):
+        return Member(optimizer, engine_of(optimizer), True)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"a Stepper takes torch.optim.Optimizer instances, not {type(optimizer).__name__}")
+    return Member(optimizer, plain.engine(), False)

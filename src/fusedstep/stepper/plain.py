@@ -1,75 +1,33 @@
-"""Lets a plain torch optimizer share a Stepper's verdict."""
+"""Lets a plain torch optimizer share a Stepper's verdict. An engine measures its gradients; the update is its own."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
-from fusedstep.engine.core import Engine
-from fusedstep.engine.decide import Scaling
-from fusedstep.engine.options import GroupOptions, Settings
-from fusedstep.formats import floats
-from fusedstep.rule import Moment, Rule, State, Step
-from fusedstep.tracing.value import Value
+from fusedstep.compiler.formats import floats
+from fusedstep.compiler.rule import Rule
+from fusedstep.options import GroupOptions, Settings
+from fusedstep.step.groups import Groups
+from fusedstep.step.replay import Engine, Given
 
 
-@dataclass(frozen=True)
-class _NoRule(Rule):
-    sparse = True
-    squares = False
-
-    def moments(self) -> tuple[Moment, ...]:
-        return ()
-
-    def update(self, w: Value, g: Value, state: State, step: Step) -> Value:
-        return w - g  # never launched
+def engine() -> Engine:
+    return Engine(Settings(), Groups(lambda group: GroupOptions(Rule()), lambda group: float(group.get("lr") or 0)))
 
 
-class Plain:
-    """To the engine this is an optimizer, whose gradients it measures. The update is the torch optimizer's own."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.optimizer = optimizer
-        self._engine = Engine(Settings())
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        keys = ("params", "param_names", "lr")
-        return [{key: group[key] for key in keys if key in group} for group in self.optimizer.param_groups]
-
-    def _options(self, group: dict[str, Any]) -> GroupOptions:
-        return GroupOptions(_NoRule(), float(group.get("lr") or 0), False, "stochastic", "fp32", False)
-
-    @contextlib.contextmanager
-    def expecting(self, given: Mapping[int, torch.Tensor] | None, scaling: Scaling) -> Iterator[None]:
-        """Around a step with these gradients."""
-
-        def update(applied: bool) -> None:
-            if applied:
-                self._update(given, float(scaling.loss_scale or 1) * scaling.divisor)
-
-        self._engine.delegate = update
-        try:
-            yield
-        finally:
-            self._engine.delegate = None
-
-    def _update(self, given: Mapping[int, torch.Tensor] | None, divisor: float) -> None:
-        params = self._engine.roster(self.param_groups).params
-        originals = [param.grad for param in params]
-        try:
-            for param, original in zip(params, originals, strict=True):
-                gradient = original if given is None else given.get(id(param))
-                if gradient is not None and divisor != 1:  # into a new tensor: two gradients may share a buffer
-                    gradient = gradient.to(floats.arithmetic(gradient.dtype)) / divisor
-                param.grad = (
-                    None if gradient is None else gradient.to(getattr(param, "grad_dtype", None) or param.dtype)
-                )
-            self.optimizer.step()
-        finally:
-            for param, original in zip(params, originals, strict=True):
-                param.grad = original
+def update(optimizer: torch.optim.Optimizer, params: Sequence[torch.Tensor], given: Given, factor: float) -> None:
+    """Steps on the gradients times `factor`, and leaves `.grad` as it was."""
+    originals = [param.grad for param in params]
+    try:
+        for param, original in zip(params, originals, strict=True):
+            gradient = original if given is None else given.get(id(param))
+            # Into a new tensor: two gradients may share a buffer, and the optimizer may keep what it is given.
+            if gradient is not None and (factor != 1 or given is not None):
+                gradient = gradient.to(floats.arithmetic(gradient.dtype)) * factor
+            param.grad = None if gradient is None else gradient.to(getattr(param, "grad_dtype", None) or param.dtype)
+        optimizer.step()
+    finally:
+        for param, original in zip(params, originals, strict=True):
+            param.grad = original

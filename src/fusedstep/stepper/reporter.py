@@ -9,16 +9,18 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from fusedstep import devices
-from fusedstep.engine.outcome import Conclusion, first_reason
 from fusedstep.report import LazyReport, StepReport
+from fusedstep.step.report import Report, first_reason
 from fusedstep.stepper.window import Window
 
 
 class Reporter:
     def __init__(self, loggers: Iterable[Callable[[StepReport], object]]) -> None:
-        self._loggers = [loggers] if callable(loggers) else list(loggers)
-        for logger in self._loggers:
+        self.loggers = [loggers] if callable(loggers) else list(loggers)
+        for logger in self.loggers:
             if not callable(logger) or isinstance(logger, type):
                 raise ValueError(f"invalid logger: {logger!r} (it must be a callable that takes a report)")
         self.last: StepReport | None = None
@@ -26,18 +28,21 @@ class Reporter:
         self._unlogged: list[StepReport] = []
         self._clock = time.perf_counter()
 
-    def add(self, conclusions: Mapping[Hashable, Conclusion], window: Window) -> None:
-        totals = None if (found := window.loss_totals()) is None else devices.Readback(found)
+    def add(self, parts: Mapping[Hashable, Report], window: Window) -> None:
+        found = window.loss_sum if window.joined is None else window.joined.loss_totals
+        totals = devices.Readback(found.reshape(-1)) if isinstance(found, torch.Tensor) else found
         now = time.perf_counter()
-        seconds, extras, self._clock = now - self._clock, window.extras, now
+        seconds, self._clock = now - self._clock, now
+        extras, own_weight = window.extras, window.loss_weight
 
         def write() -> StepReport:
-            loss, weight = (0, 0) if totals is None else totals.result().tolist()
-            return _summarise(conclusions, loss / weight if weight else None, seconds, extras)
+            figures = totals.result().tolist() if isinstance(totals, devices.Readback) else [totals]
+            loss, weight = [*figures, own_weight][:2]  # only a window over all ranks has its weight on the device
+            return _summarise(parts, loss / weight if weight else None, seconds, extras)
 
         self.last = LazyReport(write)
-        self._is_known = all(conclusion.is_known for conclusion in conclusions.values())
-        if self._loggers:
+        self._is_known = all(part.is_known for part in parts.values())
+        if self.loggers:
             self._unlogged.append(self.last)
 
     def log(self, wait: bool) -> None:
@@ -45,14 +50,14 @@ class Reporter:
         while len(self._unlogged) > (0 if wait or self._is_known else 1):
             report = self._unlogged.pop(0)
             with contextlib.ExitStack() as calls:  # one that raises does not silence the others
-                for logger in reversed(self._loggers):
+                for logger in reversed(self.loggers):
                     calls.callback(logger, report)
 
 
 def _summarise(
-    conclusions: Mapping[Hashable, Conclusion], loss: float | None, seconds: float, extras: dict[str, Any]
+    parts: Mapping[Hashable, Report], loss: float | None, seconds: float, extras: dict[str, Any]
 ) -> StepReport:
-    reports = {key: conclusion.write() for key, conclusion in conclusions.items()}
+    reports = {key: part.write() for key, part in parts.items()}
     own: Sequence[StepReport] = list(reports.values())
     uses = Counter(name for report in own for name in report.parameters)
 
@@ -65,7 +70,7 @@ def _summarise(
         applied=reason is None,
         reason=reason,
         step=max(report.step for report in own),
-        grad_norm=own[0].grad_norm if len(own) == 1 else math.hypot(*(c.l2_norm for c in conclusions.values())),
+        grad_norm=own[0].grad_norm if len(own) == 1 else math.hypot(*(part.l2_norm for part in parts.values())),
         clip_factor=min(factors, default=None),
         lr=tuple(rate for report in own for rate in report.lr),
         loss_scale=own[0].loss_scale,

@@ -10,31 +10,32 @@ from typing import Any
 import torch
 
 from fusedstep import checks
-from fusedstep.engine import progress, shards
-from fusedstep.engine.roster import Roster
-from fusedstep.formats import floats
+from fusedstep.compiler.formats import floats
 from fusedstep.loss_scale import ScaleState
-from fusedstep.optimizers.base import Optimizer
-from fusedstep.stepper.members import Members
-from fusedstep.stepper.plain import Plain
+from fusedstep.optimizer import Optimizer, prepare_loading
+from fusedstep.parallel import shards
+from fusedstep.state import checkpoint, progress
+from fusedstep.step.groups import Roster
+from fusedstep.stepper.members import Member, Members
 from fusedstep.stepper.scaler import Scaler
 from fusedstep.stepper.window import Window
 
+Totals = dict[int, torch.Tensor]
+
 
 def _named(members: Members) -> dict[str, torch.Tensor]:
-    rosters = {key: Roster.of(member.param_groups, {}) for key, member in members.by_key.items()}
+    rosters = {key: Roster.of(member.optimizer.param_groups, {}) for key, member in members.by_key.items()}
     return {f"{key}/{name}": param for key, roster in rosters.items() for name, param in roster.by_name.items()}
 
 
-def save(members: Members, scaler: Scaler, window: Window) -> dict[str, Any]:
-    def one(member: Optimizer | Plain) -> dict[str, Any]:
-        if isinstance(member, Optimizer):
-            return member.state_dict()
-        member._engine.settle()
-        return {"torch": member.optimizer.state_dict(), "progress": copy.deepcopy(member._engine.progress)}
+def save(members: Members, scaler: Scaler, window: Window, totals: Totals) -> dict[str, Any]:
+    def one(member: Member) -> dict[str, Any]:
+        if member.is_fused:
+            return member.optimizer.state_dict()
+        return {"torch": member.optimizer.state_dict(), "progress": copy.deepcopy(member.engine.store.progress)}
 
     carried = scaler.value() or 1.0
-    sums = {name: window.sums[id(p)].clone() for name, p in _named(members).items() if id(p) in window.sums}
+    sums = {name: totals[id(p)].clone() for name, p in _named(members).items() if id(p) in totals}
     return {
         "version": progress.VERSION,
         "optimizers": {str(key): one(member) for key, member in members.by_key.items()},
@@ -42,7 +43,7 @@ def save(members: Members, scaler: Scaler, window: Window) -> dict[str, Any]:
         "window": {
             "count": window.count,
             "weight": window.weight,
-            "loss_sum": 0.0 if window.loss_sum is None else window.loss_sum.item(),
+            "loss_sum": float(window.loss_sum),
             "loss_weight": window.loss_weight,
             "scale": carried,
             "names": list(sums),
@@ -59,7 +60,7 @@ def _fields(saved: Any, what: str, keys: set[str]) -> Mapping[str, Any]:
     return saved
 
 
-def load(members: Members, scaler: Scaler, saved: Any) -> Window:
+def load(members: Members, scaler: Scaler, saved: Any) -> tuple[Window, Totals]:
     """Loads the optimizers and the scale, all or none, and returns the window."""
     if isinstance(saved, Mapping) and "version" in saved:
         progress.check_version(saved["version"], "the Stepper's checkpoint")
@@ -67,15 +68,15 @@ def load(members: Members, scaler: Scaler, saved: Any) -> Window:
     scale = saved["loss_scale"]
     if scale is not None:
         scale = ScaleState(**_fields(scale, "the loss scale", {f.name for f in dataclasses.fields(ScaleState)}))
-    window = _window(members, saved["window"])
+    window, totals = _window(members, saved["window"])
     carried = checks.number("loss scale of the window", saved["window"]["scale"], above=True)
     optimizers = _fields(saved["optimizers"], "the checkpoint's 'optimizers'", set(map(str, members.by_key)))
 
     installs: list[Callable[[], None]] = []
-    plain: list[tuple[Plain, Any, progress.Progress]] = []
+    plain: list[tuple[Member, Any, progress.Progress]] = []
     for key, member in members.by_key.items():
-        if isinstance(member, Optimizer):
-            installs.append(member._prepare_loading(optimizers[str(key)]))
+        if isinstance(member.optimizer, Optimizer):
+            installs.append(prepare_loading(member.optimizer, optimizers[str(key)]))
         else:
             own = _fields(optimizers[str(key)], f"the state of optimizer {key}", {"torch", "progress"})
             plain.append((member, copy.deepcopy(own["torch"]), progress.read(own["progress"])))
@@ -84,11 +85,11 @@ def load(members: Members, scaler: Scaler, saved: Any) -> Window:
         install()
     scaler.restore(scale)
     if (ratio := (scaler.value() or 1.0) / carried) != 1:  # this Stepper was given another loss scale
-        window.sums = {key: total * ratio for key, total in window.sums.items()}
-    return window
+        totals = {key: total * ratio for key, total in totals.items()}
+    return window, totals
 
 
-def _load_plain(plain: list[tuple[Plain, Any, progress.Progress]]) -> None:
+def _load_plain(plain: list[tuple[Member, Any, progress.Progress]]) -> None:
     # torch's load puts new objects in place of these two, so keeping the old ones is enough to undo it.
     before = [(member.optimizer, member.optimizer.state, member.optimizer.param_groups) for member, _, _ in plain]
     try:
@@ -99,27 +100,28 @@ def _load_plain(plain: list[tuple[Plain, Any, progress.Progress]]) -> None:
             optimizer.state, optimizer.param_groups = state, groups
         raise
     for member, _, record in plain:
-        member._engine.settle()
-        member._engine.progress = record
+        member.engine.store.replace(record=record)
 
 
-def _window(members: Members, saved: Any) -> Window:
+def _window(members: Members, saved: Any) -> tuple[Window, Totals]:
     saved = _fields(saved, "the window", {"count", "weight", "loss_sum", "loss_weight", "scale", "names", "sums"})
     window = Window(checks.integer("count of micro-batches", saved["count"]), checks.number("weight", saved["weight"]))
     window.loss_weight = checks.number("loss_weight", saved["loss_weight"], high=window.weight)
     if not isinstance(saved["loss_sum"], float) or not isinstance(saved["names"], list | tuple):
         raise ValueError("the window's 'loss_sum' must be a float, and its 'names' a list")
     if window.loss_weight:
-        window.loss_sum = torch.tensor(saved["loss_sum"], dtype=torch.float64, device="cpu")
+        window.loss_sum = saved["loss_sum"]
     sums, params = _fields(saved["sums"], "the window's 'sums'", set(map(str, saved["names"]))), _named(members)
     if (sums and not window.weight) or (window.weight and not window.count):
         raise ValueError("the window has gradients but no weight, or weight but no micro-batch")
+    bare = {checkpoint.unwrapped(name): param for name, param in params.items()}
+    totals = {}
     for name, total in sums.items():
-        if (param := params.get(name)) is None:
+        if (param := params.get(name, bare.get(checkpoint.unwrapped(name)))) is None:
             raise ValueError(f"the window has a gradient for {name}, which is not among the parameters")
         is_number = isinstance(total, torch.Tensor) and not total.is_meta and total.dtype.to_real() in floats.DTYPES
         if not is_number or total.shape != param.shape or total.is_complex() != param.is_complex():
             raise ValueError(f"the window's gradient for {name} is no floating-point tensor of {list(param.shape)}")
         device = shards.local(param).device
-        window.sums[id(param)] = total.detach().to(device, floats.arithmetic(total.dtype), copy=True)
-    return window
+        totals[id(param)] = total.detach().to(device, floats.arithmetic(total.dtype), copy=True)
+    return window, totals

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from fusedstep import checks, devices
-from fusedstep.engine.outcome import Conclusion
-from fusedstep.formats import floats
+from fusedstep.compiler.formats import floats
 from fusedstep.loss_scale import LossScale, ScaleState
+from fusedstep.step.report import Report
 
 
 class Scaler:
     def __init__(self, choice: object) -> None:
+        self.choice = choice
         self.is_automatic = isinstance(choice, str) and bool(checks.choice("loss_scale", choice, ["auto"]))
         self._policy: LossScale | None = LossScale() if self.is_automatic else None
         self._fixed: float | None = None
@@ -22,7 +24,7 @@ class Scaler:
             self._policy, self.state = choice, ScaleState(choice.init)
         elif choice is not None and not self.is_automatic:
             self._fixed = checks.number("loss_scale", choice, above=True)
-        self._unseen: Sequence[Conclusion] = ()  # a step whose verdict the host does not have yet
+        self._unseen: Sequence[Report] = ()  # a step whose verdict the host does not have yet
         self._on_device: torch.Tensor | None = None
 
     def notice(self, has_half: bool) -> None:
@@ -39,13 +41,13 @@ class Scaler:
 
     def value(self) -> float | None:
         """Waits for the last step's verdict."""
-        conclusions, self._unseen, self._on_device = self._unseen, (), None
-        for conclusion in conclusions:
-            conclusion.book()
+        reports, self._unseen, self._on_device = self._unseen, (), None
+        for report in reports:
+            report.book()
         if self.state is None or self._policy is None:
             return self._fixed
-        reasons = {conclusion.reason for conclusion in conclusions}
-        if any(conclusion.overflowed for conclusion in conclusions):
+        reasons = {report.reason for report in reports}
+        if any(report.overflowed for report in reports):
             self.state = self.state.after_overflow(self._policy)
         elif None in reasons:
             self.state = self.state.after_update(self._policy)
@@ -58,14 +60,18 @@ class Scaler:
         scale = self.value() if self._on_device is None else devices.move(self._on_device.float(), loss.device)
         return loss if scale is None else loss.to(floats.arithmetic(loss.dtype)) * scale
 
-    def follow(self, conclusions: Sequence[Conclusion]) -> None:
+    def follow(self, reports: Sequence[Report]) -> None:
         if self.state is None or self._policy is None:
             return
-        self._unseen = conclusions
-        if all(conclusion.is_known for conclusion in conclusions):
+        self._unseen = reports
+        if all(report.is_known for report in reports):
             return
-        outcomes = [outcome for conclusion in conclusions for outcome in conclusion.outcomes]
-        place = next(outcome.place for outcome in outcomes if not outcome.place.is_host)
-        applied, overflowed = place.any(o.applied for o in outcomes), place.any(o.nonfinite for o in outcomes)
-        scale = place.number(self.state.scale).masked_fill(applied, self.state.after_update(self._policy).scale)
+        flags = [verdict.flags for report in reports for verdict in report.verdicts]
+        device = next(flag.device for flag in flags if flag is not None)
+        known = (
+            devices.upload(np.array(v.head[:2]), device) for report in reports for v in report.verdicts if v.is_known
+        )
+        applied, overflowed = torch.stack([*(flag.to(device) for flag in flags if flag is not None), *known]).any(0)
+        scale = torch.full((), self.state.scale, dtype=torch.float64, device=device)
+        scale = scale.masked_fill(applied, self.state.after_update(self._policy).scale)
         self._on_device = scale.masked_fill(overflowed, self.state.after_overflow(self._policy).scale)

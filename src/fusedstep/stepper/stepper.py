@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import threading
 from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 from typing import Any, Literal
 
 import torch
 
-from fusedstep import checks, devices
-from fusedstep.engine import interrupts, ranks, step
-from fusedstep.engine.decide import Scaling
-from fusedstep.engine.outcome import Conclusion, Outcome
-from fusedstep.engine.roster import read_pairs
-from fusedstep.loss_scale import LossScale
-from fusedstep.optimizers.base import uncompiled
+from fusedstep import checks, devices, internals, legacy
+from fusedstep.clip import GlobalNorm
+from fusedstep.interrupts import Uninterrupted
+from fusedstep.loss_scale import LossScale, ScaleState
+from fusedstep.parallel import ddp, fsdp, ranks
+from fusedstep.parallel.replicas import Holders, Replicas
 from fusedstep.report import StepReport
+from fusedstep.step import replay
+from fusedstep.step.gradients import read_pairs
+from fusedstep.step.replay import Given, Scaling
+from fusedstep.step.report import Report
 from fusedstep.stepper import in_backward as backward_mode
-from fusedstep.stepper import replicas, saving
+from fusedstep.stepper import saving
 from fusedstep.stepper.members import Members, Optimizers
 from fusedstep.stepper.reporter import Reporter
 from fusedstep.stepper.scaler import Scaler
+from fusedstep.stepper.strays import Strays
+from fusedstep.stepper.sums import Sums
 from fusedstep.stepper.window import Window
+
+_dtype = attrgetter("dtype")
 
 
 class Stepper:
@@ -41,6 +51,7 @@ class Stepper:
         model: names the tensors, and lets the Stepper hold back DDP's and FSDP2's traffic within a window.
         loggers: callables that are given each report.
         in_backward: update each tensor as its gradient arrives, and free that gradient.
+        clip: a limit on one L2 norm over all the optimizers' gradients, plain optimizers' included.
     """
 
     def __init__(
@@ -52,247 +63,369 @@ class Stepper:
         model: torch.nn.Module | None = None,
         loggers: Iterable[Callable[[StepReport], object]] = (),
         in_backward: bool = False,
+        clip: float | None = None,
     ) -> None:
-        self._members = Members(optimizers)
+        before = set(vars(self))
         self._accumulate = checks.integer("accumulate", accumulate, low=1)
+        self._in_backward = checks.flag("in_backward", in_backward)
+        self._clip = _limit(clip)
+        self._members = Members(optimizers, self._in_backward, self._clip is not None)
         self._scaler = Scaler(loss_scale)
         self._reporter = Reporter(loggers)
-        self._in_backward = checks.flag("in_backward", in_backward)
+        if model is not None and not isinstance(model, torch.nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         self._model = model
-        self._attach(Window())
-
-    def _attach(self, window: Window) -> None:
-        self._replicas = replicas.find(self._model, self._accumulate)
-        self._holders = self._replicas or replicas.Holders()
-        self._members.name_after(self._model)
+        self._replicas = (
+            None if model is None else fsdp.find(model, self._accumulate) or ddp.find(model, self._accumulate)
+        )
+        self._holders = self._replicas or Holders()
+        self._members.name_after(model)
         self._check_mode()
-        if len(self._members.owners) > 1:
+        if len(self._members.all) > 1:
             self._members.check_disjoint()
-        self._open(window)
+
+        self._lock = threading.RLock()
+        self._sums = Sums(self._members.all[0].engine.settings.backend)
+        self._strays = Strays()
+        self._watching: list[Any] = []  # hooks that notice a backward of the user's own while gradients are held
+        self._params: list[torch.Tensor] = []
+        self._look()
+        self._open(Window())
+        self._own_attributes = {*vars(self), "_own_attributes"} - before  # the others are a subclass's
 
     @property
     def report(self) -> StepReport | None:
         """The last step's report; None before the first."""
         return self._reporter.last
 
+    @internals.uncompiled
     def optimize(
         self, loss: torch.Tensor, weight: float | torch.Tensor = 1, *, extras: Mapping[str, Any] | None = None
     ) -> StepReport | None:
         """`backward`, then `step` if the window is full. `loss` is a mean over `weight` items."""
         extras = dict(extras or {})
-        self.backward(loss, weight)
-        self._window.extras.update(extras)
-        return self.step() if self._window.count >= self._accumulate else None
+        with self._lock:
+            self._steps_at_once = True
+            try:
+                self.backward(loss, weight)
+            finally:
+                self._steps_at_once = False
+            self._window.extras.update(extras)
+            return self.step() if self._window.count >= self._accumulate else None
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss to differentiate."""
+        self._look()
         self._notice_dtypes()
+        self._strays.drop_foreign()
+        self._strays.are_expected = True
         return self._scaler.apply(loss)
 
-    @uncompiled
+    @internals.uncompiled
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor = 1) -> None:
         """Adds a micro-batch to the window. One of weight 0 adds nothing, whatever its loss."""
-        weight = self._admit(weight)
-        _check_loss(loss, weight)
-        with torch.enable_grad():
-            scaled = self.scale(loss)
-        if self._in_backward:
-            self._members.as_step(lambda: self._update_in_backward(scaled, loss, weight))
-        elif self._replicas and self._closes() and loss.requires_grad and self._replicas.will_sync():
-            self._backward_across_ranks(self._replicas, scaled, loss, weight)
-        else:
-            self._backward_here(scaled, loss, weight)
+        with self._lock:
+            weight = self._admit(weight)
+            _check_loss(loss, weight)
+            self._meet_strays(drops_foreign=True)
+            with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
+                scaled = self._scaler.apply(loss)
+                if self._in_backward:
+                    self._members.as_step(lambda: self._update_in_backward(scaled, loss, weight))
+                elif (
+                    self._replicas
+                    and loss.requires_grad
+                    and not self._window.count
+                    and self._replicas.can_send_in_backward()
+                ):
+                    self._backward_across_ranks(self._replicas, scaled, loss, weight)
+                else:
+                    self._backward_here(scaled, loss, weight)
 
-    @uncompiled
+    @internals.uncompiled
     def apply_gradients(
         self, pairs: Iterable[Any], weight: float | torch.Tensor = 1, *, extras: Mapping[str, Any] | None = None
     ) -> StepReport | None:
         """`optimize` for gradients made by hand from `scale(loss)`, as `(gradient, parameter)` pairs."""
-        weight, window = self._admit(weight), self._window
-        if self._replicas and self._replicas.name == "FSDP2":
-            raise ValueError("apply_gradients does not work with an FSDP2 model, whose gradients come from backward")
-        given = read_pairs(pairs, dict.fromkeys(map(id, self._members.params())))
-        self._notice_dtypes()
-        window.extras.update(extras or {})
-        if self._accumulate == 1 and not (self._replicas or window.count):
-            return self._step(given if weight else {}, 1.0 if weight else 0.0)
-        with interrupts.uninterrupted():
-            window.fold(given, weight)
-            window.add(None, weight)
-            self._set_sync()
-        return self.step() if window.count >= self._accumulate else None
+        with self._lock:
+            weight, window = self._admit(weight), self._window
+            if self._replicas and self._replicas.name == "FSDP2":
+                raise ValueError(
+                    "apply_gradients does not work with an FSDP2 model, whose gradients come from backward"
+                )
+            given = read_pairs(pairs, dict.fromkeys(map(id, self._params)))
+            window.extras.update(extras or {})
+            if self._accumulate == 1 and not (self._replicas or window.count):
+                return self._step(given if weight else {}, 1.0 if weight else 0.0)
+            with Uninterrupted():
+                self._sums.add(given, weight)
+                window.add(None, weight)
+            self._strays.are_expected = False
+            return self.step() if window.count >= self._accumulate else None
 
-    @uncompiled
+    @internals.uncompiled
     def step(self) -> StepReport:
         """Closes the window: one update from all that it holds. It also clears the gradients."""
-        window = self._window
-        if self._replicas and window.joined is None:
-            self._replicas.send(window, self._members.params())
-        if window.joined is not None or not window.count:
-            return self._step(None, 1.0)
-        if window.held and not window.sums:
-            return self._step(None, 1.0)
-        self._fold_held()
-        if window.loss_sum is not None and (by_hand := self._holders.take(self._members.params())):
-            window.fold(by_hand, 1.0)  # from a backward of the caller's own, as in an empty window
-            window.add(None, 1.0)
-        return self._step(window.sums, window.weight)
+        with self._lock:
+            window = self._window
+            if self._done is not None or (window.held and not self._sums.totals):
+                return self._step(None, 1.0)
+            if window.joined is None:
+                self._gather()
+            if window.joined is not None or not window.count:
+                return self._step(None, 1.0)
+            return self._step(self._sums.totals, window.weight)
 
     def flush(self) -> StepReport | None:
         """Closes a short window, if there is one. With several ranks, all must call it."""
-        window = self._window
-        if self._replicas and window.joined is None:
-            self._replicas.send(window, self._members.params())
-        report = self.step() if window.count or window.joined else None
-        self._reporter.log(wait=True)
-        step.announce(self._members.owners, wait=True)
-        return report
+        with self._lock:
+            if self._replicas and self._window.joined is None:
+                self._gather(alone=False)
+            report = self.step() if self._window.count or self._window.joined else None
+            self._reporter.log(wait=True)
+            self._members.announce(wait=True)
+            return report
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizers, the loss scale and a half-filled window."""
-        self._admit(1)
-        self._notice_dtypes()
-        return saving.save(self._members, self._scaler, self._window)
+        with self._lock:
+            self._admit(1)
+            return saving.save(self._members, self._scaler, self._window, self._sums.totals)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint. One that does not fit is refused, with nothing changed."""
-        with interrupts.uninterrupted():
-            window = saving.load(self._members, self._scaler, state_dict)
-            self._holders.take(self._members.params())
-            self._open(window)
+        with self._lock, Uninterrupted():
+            self._look()
+            window, totals = saving.load(self._members, self._scaler, state_dict)
+            self._holders.peek(self._params)
+            self._holders.clear(self._params)
+            self._open(window, totals)
 
     def __getstate__(self) -> dict[str, Any]:
+        """It names no internal class, so that any later release can open it."""
         self._admit(1)
         self._scaler.value()
-        sums = [self._window.sums.get(id(param)) for param in self._members.params()]
-        return vars(self) | {"_replicas": None, "_holders": None, "sums": sums}
+        members, scale, window = self._members.by_key, self._scaler.state, self._window
+        arguments: dict[str, Any] = {
+            "optimizers": {key: member.optimizer for key, member in members.items()},
+            "model": self._model,
+        }
+        arguments |= {"accumulate": self._accumulate, "in_backward": self._in_backward, "clip": self._clip}
+        return {
+            "arguments": arguments | {"loss_scale": self._scaler.choice, "loggers": self._reporter.loggers},
+            "progress": {key: member.engine.store.progress for key, member in members.items() if not member.is_fused},
+            "scale": scale and dataclasses.asdict(scale),
+            "window": {key: getattr(window, key) for key in ("count", "weight", "loss_sum", "loss_weight", "extras")},
+            "sums": [self._sums.totals.get(id(param)) for param in self._params],
+            "report": self.report,
+            "attributes": {key: value for key, value in vars(self).items() if key not in self._own_attributes},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        sums = zip(self._members.params(), vars(self).pop("sums"), strict=True)
-        self._window.sums = {id(param): total for param, total in sums if total is not None}
-        self._attach(self._window)
+        state = legacy.stepper(state)
+        Stepper.__init__(self, **state["arguments"])
+        vars(self).update(state["attributes"])
+        for key, record in state["progress"].items():
+            self._members.by_key[key].engine.store.replace(record=record)
+        self._scaler.restore(state["scale"] and ScaleState(**state["scale"]))
+        self._reporter.last = state["report"]
+        sums = zip(self._params, state["sums"], strict=True)
+        self._open(Window(**state["window"]), {id(param): total for param, total in sums if total is not None})
 
     # Filling the window
 
-    def _open(self, window: Window) -> None:
+    def _open(self, window: Window, totals: Mapping[int, torch.Tensor] = {}) -> None:
         self._window = window
-        self._done: list[Conclusion] | None = None  # set once a backward has made the updates itself
-        self._set_sync()
+        self._sums.restart(totals)
+        self._done: list[Report] | None = None  # set once a backward has made the updates itself
+        self._steps_at_once = False
+        self._strays.reset()
+        self._stop_watching()
 
-    def _closes(self) -> bool:
-        """Whether the coming micro-batch is the window's last."""
-        return self._window.count + 1 >= self._accumulate
-
-    def _set_sync(self) -> None:
-        """DDP reads this in the forward, so it is set a micro-batch ahead."""
-        if self._replicas:
-            self._replicas.set_sync(self._closes())
-
-    def _notice_dtypes(self) -> None:
-        if self._scaler.is_automatic and not self._window.count:
-            has_half = any(param.dtype is torch.float16 for param in self._members.params())
-            self._scaler.notice(has_half or bool(self._replicas and self._replicas.computes_in_half))
+    def _look(self) -> None:
+        """Follows changes to the parameters."""
+        if (params := self._members.params()) is not self._params:
+            self._params = params
+            self._sums.keep_only(set(map(id, params)))
+        self._strays.watch(params)
 
     def _check_mode(self) -> None:
         if self._in_backward:
-            backward_mode.check(self._members.owners, self._accumulate, self._replicas, self._model is not None)
+            has_model, clips = self._model is not None, self._clip is not None
+            backward_mode.check(self._members.all, self._accumulate, self._replicas, has_model, clips)
             self._members.check_disjoint()
 
     def _admit(self, weight: float | torch.Tensor) -> float:
         """Makes room for another micro-batch."""
-        weight, engine = checks.number("weight", weight), self._members.owners[0]._engine
+        weight, engine = checks.number("weight", weight), self._members.all[0].engine
         if self._window.joined is not None or self._done is not None:
             raise RuntimeError("the last backward closed the window: call step() first, or raise `accumulate`")
         if weight != 1 and self._model is None and ranks.are_several() and engine.settings.norm_group is None:
             engine.warn_once("weights", "micro-batch weights are summed over ranks only with Stepper(model=...)")
+        self._look()
         self._fold_held()
+        self._notice_dtypes()
         return weight
 
-    def _fold_held(self) -> None:
+    def _notice_dtypes(self) -> None:
+        if self._scaler.is_automatic and not self._window.count:
+            has_half = torch.float16 in map(_dtype, self._params)
+            self._scaler.notice(has_half or bool(self._replicas and self._replicas.computes_in_half))
+
+    def _meet_strays(self, drops_foreign: bool) -> bool:
+        """Whether `.grad` has gradients that this Stepper did not put there, but that will count."""
+        if not self._holders.peek(self._params):
+            return False
+        if drops_foreign:
+            self._strays.drop_foreign()
+        if not self._holders.peek(self._params):
+            return False
+        if self._strays.has_foreign or (drops_foreign and not self._strays.are_expected):
+            self._members.all[0].engine.warn_once(
+                "strays",
+                "the Stepper found gradients in .grad that it did not make, and counts them. If they are another "
+                "loss's, call zero_grad() first. If they are meant to count, make them from stepper.scale(loss).",
+            )
+        return True
+
+    def _fold(self, weight: float) -> None:
+        """Takes what is in `.grad` into the sums."""
+        self._sums.add(self._holders.peek(self._params), weight)
+        self._holders.clear(self._params)
+        self._strays.reset()
+
+    def _fold_held(self, *_: object) -> None:
         if self._window.held is not None:
-            with interrupts.uninterrupted():
-                self._window.fold(self._holders.take(self._members.params()), self._window.held)
-                self._window.held = None
+            with Uninterrupted():
+                are_expected = self._strays.are_expected
+                self._fold(self._window.held)
+                self._window.held, self._strays.are_expected = None, are_expected
+
+    def _stop_watching(self) -> None:
+        while self._watching:
+            self._watching.pop()[1].remove()
 
     def _differentiate(self, scaled: torch.Tensor, weight: float) -> None:
         """A micro-batch of weight 0 is differentiated too, as other ranks may wait for it, but it gives zeros."""
+        self._stop_watching()
+        if weight:
+            return self._strays.during(scaled.backward)
         with contextlib.ExitStack() as hooks:
-            for holder in () if weight else map(self._holders.holder, self._members.params()):
+            for holder in map(self._holders.holder, self._params):
                 if holder is not None and holder.requires_grad:
                     hooks.enter_context(holder.register_hook(lambda gradient: gradient.clone().zero_()))
             if scaled.requires_grad:
-                scaled.backward()
+                self._strays.during(scaled.backward)
+
+    def _drop_failed_backward(self) -> None:
+        """Half a backward is of no use."""
+        self._holders.recover()
+        self._holders.peek(self._params)
+        self._holders.clear(self._params)
 
     def _backward_here(self, scaled: torch.Tensor, loss: torch.Tensor, weight: float) -> None:
+        window, keeps = self._window, self._accumulate == 1 and not self._replicas
         if self._replicas:
-            self._replicas.set_sync(False)
+            self._replicas.hold_back()
         try:
             self._differentiate(scaled, weight)
-            with interrupts.uninterrupted():
-                self._window.add(loss, weight)
-                self._window.held = weight
-                if self._accumulate > 1 or self._replicas:
-                    self._fold_held()
+            with Uninterrupted():
+                if keeps:  # the step may then read `.grad` itself, and no buffer is needed
+                    window.held = weight
+                else:
+                    self._fold(weight)
+                window.add(loss, weight)
         except BaseException:
-            if self._window.held is None:
-                self._holders.take(self._members.params())  # half a backward is of no use
+            if window.held is None:
+                self._drop_failed_backward()
             raise
-        finally:
-            self._set_sync()
+        if keeps and not self._steps_at_once:
+            # A further backward would add to these gradients, so they are taken away just before it does.
+            nodes = [
+                torch.autograd.graph.get_gradient_edge(p).node
+                for p in self._params
+                if p.grad is not None and p.requires_grad
+            ]
+            self._watching = [(node, node.register_prehook(self._fold_held)) for node in nodes]
 
-    def _backward_across_ranks(
-        self, across: replicas.Replicas, scaled: torch.Tensor, loss: torch.Tensor, weight: float
-    ) -> None:
-        self._window.add(loss, weight)
-        share = across.prepare_backward(self._window, self._members.params())
-        with torch.enable_grad():
-            self._differentiate(scaled * devices.move(share * weight, scaled.device), weight)
+    def _backward_across_ranks(self, across: Replicas, scaled: torch.Tensor, loss: torch.Tensor, weight: float) -> None:
+        window = dataclasses.replace(self._window)
+        window.add(loss, weight)
+        joined = across.join(window.tally(), self._params, [param.requires_grad for param in self._params])
+        scaled = scaled * devices.move(joined.share * weight, scaled.device)
+        try:
+            window.joined = across.backward_and_send(scaled, lambda: self._differentiate(scaled, weight), joined)
+        except BaseException:
+            self._drop_failed_backward()
+            raise
+        self._window = window
 
     def _update_in_backward(self, scaled: torch.Tensor, loss: torch.Tensor, weight: float) -> None:
         self._check_mode()
-        surveys, scaling = step.begin(self._members.owners), self._scaling(1.0 if weight else 0.0)
-        outcomes: list[list[Outcome]] = [[] for _ in surveys]
+        replays = self._members.begin(self._scaling(1.0 if weight else 0.0))
         try:
             if weight:
-                backward_mode.run(scaled, surveys, scaling, outcomes)
+                self._strays.during(lambda: backward_mode.run(scaled, self._members.all, replays))
         except BaseException:
-            self._holders.take(self._members.params())
-            if any(outcomes):
-                self._scaler.follow(step.conclude(surveys, outcomes, scaling))
+            self._drop_failed_backward()
+            if any(own.report.verdicts for own in replays):
+                self._scaler.follow(replay.finish(replays))
             raise
         self._window.add(loss, weight)
-        self._done = step.conclude(surveys, outcomes, scaling)
+        self._done = replay.finish(replays)
 
     # Closing it
+
+    def _gather(self, alone: bool = True) -> None:
+        """Brings all that the window has into its sums, and under DDP or FSDP2 on into `.grad`."""
+        window = self._window
+        self._look()
+        self._fold_held()
+        self._notice_dtypes()
+        # `apply_gradients` leaves `.grad` alone. In an empty window, the step reads it in place.
+        looks = window.loss_weight or (alone and not window.count)
+        if looks and self._meet_strays(drops_foreign=bool(window.count)) and (window.count or self._replicas):
+            with Uninterrupted():
+                self._fold(1.0)
+                window.add(None, 1.0)
+        if self._replicas:
+            self._holders.clear(self._params)
+            with devices.outside_autograd():
+                window.joined = self._replicas.send(window.tally(), self._params, self._sums.totals)
 
     def _scaling(self, divisor: float) -> Scaling:
         joined = self._window.joined
         has_weight = joined.share > 0 if joined else None if divisor else False
-        return Scaling(self._scaler.value(), divisor or 1.0, has_weight=has_weight)
+        return Scaling(self._scaler.value(), divisor or 1.0, None, has_weight, self._clip)
 
-    def _step(self, given: Mapping[int, torch.Tensor] | None, divisor: float) -> StepReport:
+    def _step(self, given: Given, divisor: float) -> StepReport:
         """`given` stands in for `.grad`. `divisor` is the weight that the gradients are sums over."""
 
         def close() -> None:
-            conclusions = self._done or self._members.step(given, self._scaling(divisor))
-            self._scaler.follow(conclusions)
-            self._reporter.add(dict(zip(self._members.by_key, conclusions, strict=True)), self._window)
-            if given is None or self._done:
-                for param in self._members.params():
-                    param.grad = None
+            reports = self._done or self._members.step(given, self._scaling(divisor))
+            self._scaler.follow(reports)
+            self._reporter.add(dict(zip(self._members.by_key, reports, strict=True)), self._window)
+            if given is None:
+                self._holders.clear(self._params)
             self._open(Window())
 
         if self._done:  # its hooks have fired already
-            interrupts.uninterrupted()(close)()
+            with Uninterrupted():
+                close()
         else:
             self._members.as_step(close)
         try:
             self._reporter.log(wait=False)
         finally:
-            step.announce(self._members.owners)
+            self._members.announce()
         assert self._reporter.last is not None
         return self._reporter.last
+
+
+def _limit(clip: object) -> float | None:
+    if isinstance(clip, GlobalNorm) and clip.p == 2:
+        return clip.limit
+    return None if clip is None else GlobalNorm(clip).limit  # type: ignore[arg-type]
 
 
 def _check_loss(loss: object, weight: float) -> None:

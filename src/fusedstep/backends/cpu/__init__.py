@@ -1,1 +1,1 @@
-"""The `numba` back end: explicit vector code for this CPU, compiled by Numba's LLVM."""
+"""The CPU back end, named `numba`: explicit vector code for this CPU, compiled by llvmlite."""

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 
 from fusedstep.backends import base
-from fusedstep.backends.base import Gradients, Operand
-from fusedstep.backends.cpu import compiler, source, threads
-from fusedstep.tracing.program import Program
+from fusedstep.backends.base import Fields, Launch, Operand
+from fusedstep.backends.cpu import compiler, passes, threads
+from fusedstep.compiler.programs import Program, ScalarProgram
 
 CHUNK = 65536
 """Elements in a work item, at most. Items do not depend on the number of threads, so neither do the sums."""
@@ -19,66 +21,56 @@ CHUNK = 65536
 _SHORTEST_TASK, _LONGEST_TASK, _TASKS_A_THREAD = 2**15, 2**20, 32
 
 
-class NumbaBackend:
+class CpuBackend:
     name = "numba"
     by_address = True
 
-    def takes(self, program: Program, operand: Operand, gradient: torch.Tensor) -> bool:
-        if not compiler.target().converts_half and program.uses("from_half", "to_half"):
-            return False
-        return gradient.is_cpu and base.is_addressable(program, operand, gradient)
+    def can_compile(self, program: Program | ScalarProgram) -> bool:
+        needs_half = isinstance(program, Program) and program.uses("from_half", "to_half")
+        return compiler.target().converts_half or not needs_half
 
-    def prepare(self, program: Program, operands: Sequence[Operand], device: torch.device) -> _Launch:
-        return _Launch(program, operands)
+    def compile(self, program: Program | ScalarProgram, device: torch.device) -> None:
+        compiler.kernel(program)
+
+    def bind(self, program: Program, operands: Sequence[Operand], fields: Fields, device: torch.device) -> list[Launch]:
+        return _bind(program, operands, fields)
+
+    def bind_scalars(
+        self, program: ScalarProgram, places: np.ndarray, operands: Sequence[Operand], fields: Fields
+    ) -> Launch:
+        table = base.cell_table(program, places, operands, fields)
+        # Unlike a bare address, this pointer keeps the table alive.
+        return partial(compiler.kernel(program).function("run"), table.ctypes.data_as(threads.Pointer))
 
 
-class _Launch:
-    def __init__(self, program: Program, operands: Sequence[Operand]) -> None:
-        self._program = program
-        self._kernel = compiler.kernel(program)
-        self._row_indices = [operand.row_index for operand in operands]  # the table has their addresses
-        names = base.array_order(program)[1:]
-        self._table = np.array(
-            [
-                [o.columns, 0 if o.row_index is None else o.row_index.data_ptr(), o.by_row, 0]
-                + [o.arrays[name].data_ptr() for name in names]
-                for o in operands
-            ],
-            np.int64,
-        )
-        items: list[tuple[int, ...]] = []
-        firsts: dict[int, int] = {}  # the first item of each operand that is not empty
-        share = sum(o.rows * o.columns for o in operands) // (_TASKS_A_THREAD * torch.get_num_threads())
-        task = min(max(share, _SHORTEST_TASK), _LONGEST_TASK)
-        tasks, load = [], task
-        for k, operand in enumerate(operands):
-            for first_row, end_row, first_column, end_column in _parts(operand):
-                if load >= task:
-                    tasks.append(len(items))
-                    load = 0
-                load += (end_row - first_row) * (end_column - first_column)
-                firsts.setdefault(k, len(items))
-                items.append((k, first_row, end_row, first_column, end_column))
-        self._items, self._tasks = np.array(items, np.int64), np.array([*tasks, len(items)], np.int64)
-        self._filled, self._starts = np.array([list(firsts), list(firsts.values())], np.int64)
-        self._partials = np.zeros((len(self._items), len(program.totals)))
-        records = (self._tasks, self._items, self._table, self._partials)
-        self._job = np.array([0, len(tasks), *(record.ctypes.data for record in records), 0], np.int64)
-        self._job_address = self._job.ctypes.data
-
-    def __call__(self, gradients: Gradients, scalars: torch.Tensor) -> torch.Tensor:
-        self._table[:, len(source.TABLE)] = gradients.addresses
-        self._partials.fill(0)
-        self._job[0], self._job[-1] = 0, scalars.data_ptr()
-        threads.run(self._kernel.address, self._job_address, torch.get_num_threads() if len(self._tasks) > 2 else 1)
-
-        if len(self._filled) == len(self._items) == len(self._table):  # an item each
-            return torch.from_numpy(self._partials.copy())
-        totals = np.zeros((len(self._table), len(self._program.totals)))
-        for k, total in enumerate(self._program.totals):
-            fold = np.add if total.kind == "sum" else np.maximum
-            totals[self._filled, k] = fold.reduceat(self._partials[:, k], self._starts)
-        return torch.from_numpy(totals)
+def _bind(program: Program, operands: Sequence[Operand], fields: Fields) -> list[Launch]:
+    kernel, count = compiler.kernel(program), torch.get_num_threads()
+    items: list[int] = []
+    table: list[int] = []
+    tasks, load = [], _LONGEST_TASK
+    share = sum(operand.rows * operand.columns for operand in operands) // (_TASKS_A_THREAD * count)
+    task = min(max(share, _SHORTEST_TASK), _LONGEST_TASK)
+    size = len(passes.ITEM)
+    for k, operand in enumerate(operands):
+        first_item = len(items) // size
+        for first_row, end_row, first_column, end_column in _parts(operand):
+            if load >= task:
+                tasks.append(len(items) // size)
+                load = 0
+            load += (end_row - first_row) * (end_column - first_column)
+            items += k, first_row, end_row, first_column, end_column
+        row_index = 0 if operand.row_index is None else operand.row_index.data_ptr()
+        table += operand.place, operand.columns, row_index, first_item, len(items) // size
+        table += map(operand.addresses.__getitem__, program.held_arrays)
+    tasks.append(len(items) // size)
+    totals = array("d", bytes(8 * tasks[-1] * len(program.totals)))
+    records = array("q", tasks), array("q", items), array("q", table), totals
+    head = [0, len(tasks) - 1, *(record.buffer_info()[0] for record in records), len(operands)]
+    job = array("q", [*head, *(fields(name).data_ptr() for name in program.fields)])
+    pointer = threads.Pointer(job.buffer_info()[0])
+    vars(pointer)["memory"] = job, records, operands  # which thus lives as long as the launches do
+    work = threads.on(min(count, len(tasks) - 1), kernel.address("work"), pointer)
+    return [work, partial(kernel.function("fold"), pointer)]
 
 
 def _parts(operand: Operand) -> Iterator[tuple[int, int, int, int]]:

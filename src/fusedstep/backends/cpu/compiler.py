@@ -1,4 +1,4 @@
-"""Turns programs into machine code for the CPU that Numba is set to, and keeps that code on disk."""
+"""Turns programs into machine code for this CPU, and keeps that code on disk."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import contextlib
 import hashlib
 import os
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
-from numba.core import codegen, config
 
-from fusedstep.backends.cpu import source
-from fusedstep.tracing.program import Program
+from fusedstep.backends.cpu import passes, scalars, threads
+from fusedstep.compiler.programs import Program, ScalarProgram
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,6 @@ class Target:
     features: str
 
     @property
-    def x86(self) -> bool:
-        return self.triple.startswith("x86_64")
-
-    @property
     def converts_half(self) -> bool:
         """Without the instructions, LLVM would call a library function that the process does not have."""
         return "+f16c" in self.features.split(",") or self.triple.startswith(("aarch64", "arm64"))
@@ -36,23 +32,41 @@ class Target:
 
 @dataclass(frozen=True)
 class Kernel:
-    address: int  # of `void work(int64 *job)`
-    owner: object  # keeps the code mapped
+    """A module of functions that each take one pointer."""
+
+    engine: llvm.ExecutionEngine
+
+    @cache  # noqa: B019 (kernels are kept for good)
+    def address(self, name: str) -> int:
+        return int(self.engine.get_function_address(name))
+
+    def function(self, name: str) -> Callable[[object], None]:
+        return threads.Function(self.address(name))
 
 
 @cache
 def target() -> Target:
+    """This CPU, unless Numba's variables name another. As in Numba, a "generic" one has no extensions."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    cpu = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
-    features = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    cpu = os.environ.get("NUMBA_CPU_NAME", llvm.get_host_cpu_name())
+    features = os.environ.get("NUMBA_CPU_FEATURES", "" if cpu.lower() == "generic" else None)
+    if features is None:
+        features = ""
+        with contextlib.suppress(RuntimeError):  # LLVM cannot tell on every system
+            features = llvm.get_host_cpu_features().flatten()
     return Target(llvm.get_process_triple(), cpu, features)
 
 
 @cache
-def kernel(program: Program) -> Kernel:
+def kernel(program: Program | ScalarProgram) -> Kernel:
+    triple = target().triple
+    return load(passes.module(program, triple) if isinstance(program, Program) else scalars.module(program, triple))
+
+
+@cache
+def load(text: str) -> Kernel:
     host = target()
-    text = source.module(program, host.x86)
     name = hashlib.sha256(f"{llvmlite.__version__} {host} {text}".encode()).hexdigest()
     machine = llvm.Target.from_triple(host.triple).create_target_machine(
         cpu=host.cpu, features=host.features, opt=2, codemodel="jitdefault", jit=True
@@ -68,13 +82,14 @@ def kernel(program: Program) -> Kernel:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return Kernel(engine.get_function_address("work"), engine)
+    return Kernel(engine)
 
 
 def _directory() -> Path:
     if chosen := os.environ.get("FUSEDSTEP_CACHE_DIR"):
         return Path(chosen)
-    return Path(config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fusedstep")
+    parent = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
+    return Path(parent or Path.home() / ".cache", "fusedstep")
 
 
 def _seal(name: str, code: bytes) -> bytes:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from fusedstep import devices
 from fusedstep.backends import base
-from fusedstep.backends.base import Gradients, Operand
-from fusedstep.backends.gpu import source
-from fusedstep.tracing.program import Program
+from fusedstep.backends.base import Fields, Launch, Operand
+from fusedstep.backends.gpu import passes
+from fusedstep.compiler.programs import Program, ScalarProgram
 
 
 class TritonBackend:
@@ -24,60 +26,61 @@ class TritonBackend:
     def __init__(self) -> None:
         from fusedstep.backends.gpu import compiler
 
+        self._compiler = compiler
         self.device_type = "cpu" if compiler.interpreting() else "cuda"
+        self._options = compiler.options(nvidia=self.device_type == "cuda" and torch.version.hip is None)
+        self._compiled: set[tuple[Program | ScalarProgram, torch.device]] = set()
 
-    def takes(self, program: Program, operand: Operand, gradient: torch.Tensor) -> bool:
-        if gradient.device.type != self.device_type or operand.by_row:
-            return False
-        return base.is_addressable(program, operand, gradient)
+    def compile(self, program: Program | ScalarProgram, device: torch.device) -> None:
+        if device.type != "cuda" or (program, device) in self._compiled:
+            return
+        dtypes = (
+            [torch.int32, torch.int64, torch.int64, torch.float64] if isinstance(program, Program) else [torch.int64]
+        )
+        with _on(device):
+            self._compiler.kernel(program).warmup(*dtypes, grid=(1,), **self._options)
+            if isinstance(program, Program) and program.totals:
+                self._compiler.fold(program).warmup(*dtypes[1:], grid=(1,), **self._options)
+        self._compiled.add((program, device))
 
-    def prepare(self, program: Program, operands: Sequence[Operand], device: torch.device) -> _Launch:
-        return _Launch(program, operands, device)
-
-
-class _Launch:
-    def __init__(self, program: Program, operands: Sequence[Operand], device: torch.device) -> None:
-        from fusedstep.backends.gpu import compiler
-
-        self._device = device
-        self._options = compiler.options(nvidia=device.type == "cuda" and torch.version.hip is None)
-        self._kinds = tuple(total.kind for total in program.totals)
-        self._kernel = compiler.kernel(program)
-        self._fold = compiler.fold(self._kinds) if self._kinds else None
-
-        chunks = [-(-o.rows * o.blocks_a_row // source.CHUNK_BLOCKS) for o in operands]
-        bounds = np.cumsum([0, *chunks], dtype=np.int64)
-        names = base.array_order(program)[1:]
-        table = [
-            [first, o.rows, o.columns, *(o.arrays[name].data_ptr() for name in names)]
-            for first, o in zip(bounds, operands, strict=False)
+    def bind(self, program: Program, operands: Sequence[Operand], fields: Fields, device: torch.device) -> list[Launch]:
+        chunks = [-(-o.rows * o.blocks_a_row // passes.CHUNK_BLOCKS) for o in operands]
+        bounds = np.cumsum([0, *chunks]).tolist()
+        records = [
+            [o.place, first, end, o.rows, o.columns, *(o.addresses[name] for name in program.held_arrays)]
+            for o, first, end in zip(operands, bounds, bounds[1:], strict=False)
         ]
-        self._table = devices.upload(np.array(table, np.int64), device)
-        self._bounds = devices.upload(bounds, device)
-        self._owners = devices.upload(np.repeat(np.arange(len(operands), dtype=np.int32), chunks), device)
-        if device.type == "cuda":  # compile now: a failure must come before any launch of the step has written
-            with self._launching():
-                dtypes = (torch.int32, torch.int64, torch.int64, torch.float64, torch.float64)
-                self._kernel.warmup(*dtypes, grid=(1,), **self._options)
-                if self._fold:
-                    self._fold.warmup(*dtypes[2:], grid=(1,), **self._options)
+        own = {name: fields(name) for name in program.fields}
+        # A kernel reaches the memory of its own device only, so fields that lie elsewhere are copied there and back.
+        near = {name: torch.empty_like(f, device=device) for name, f in own.items() if f.device != device}
+        owners = devices.upload(np.repeat(np.arange(len(operands), dtype=np.int32), chunks), device)
+        table = devices.upload(np.array(records, np.int64), device)
+        addresses = devices.upload(np.array([field.data_ptr() for field in (own | near).values()], np.int64), device)
+        partials = torch.empty(max(len(owners) * len(program.totals), 1), dtype=torch.float64, device=device)
 
-    @contextlib.contextmanager
-    def _launching(self) -> Iterator[None]:
-        """Triton launches on the current device's current stream. Its interpreter computes with NumPy."""
-        with torch.cuda.device(self._device) if self._device.type == "cuda" else np.errstate(all="ignore"):
-            yield
+        def launch() -> None:
+            for name, field in near.items():
+                field.copy_(devices.move(own[name], device))
+            if len(owners):
+                self._launch(self._compiler.kernel(program), len(owners), owners, table, addresses, partials)
+            if program.totals:
+                self._launch(self._compiler.fold(program), len(table), table, addresses, partials)
+            for name in near.keys() & program.totals.keys():
+                own[name].copy_(near[name])
 
-    def __call__(self, gradients: Gradients, scalars: torch.Tensor) -> torch.Tensor:
-        device, operands, chunks = self._device, len(self._table), len(self._owners)
-        if not chunks:
-            return torch.zeros(operands, len(self._kinds), dtype=torch.float64, device=device)
-        addresses = devices.upload(gradients.addresses, device)
-        partials = torch.empty(chunks, len(self._kinds), dtype=torch.float64, device=device)
-        totals = torch.empty(operands, len(self._kinds), dtype=torch.float64, device=device)
-        with self._launching():
-            arguments = (self._owners, self._table, addresses, devices.move(scalars, device), partials)
-            self._kernel[(chunks,)](*arguments, **self._options)
-            if self._fold:
-                self._fold[(operands,)](self._bounds, partials, totals, **self._options)
-        return totals
+        return [launch]
+
+    def bind_scalars(
+        self, program: ScalarProgram, places: np.ndarray, operands: Sequence[Operand], fields: Fields
+    ) -> Launch:
+        table = devices.upload(base.cell_table(program, places, operands, fields), fields(program.fields[0]).device)
+        return partial(self._launch, self._compiler.kernel(program), 1, table)
+
+    def _launch(self, kernel: Any, instances: int, *arguments: torch.Tensor) -> None:
+        with _on(arguments[0].device):
+            kernel[(instances,)](*arguments, **self._options)
+
+
+def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current device's current stream. Its interpreter computes with NumPy."""
+    return torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore")

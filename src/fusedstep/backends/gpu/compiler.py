@@ -10,13 +10,13 @@ from typing import Any
 import triton
 import triton.language
 
-from fusedstep.backends.gpu import source
-from fusedstep.tracing.program import Program
+from fusedstep.backends.gpu import operations, passes, scalars
+from fusedstep.compiler.programs import Program, ScalarProgram
 
 
 def options(nvidia: bool) -> dict[str, Any]:
     # Without fused multiply-adds a rule gives the same bits in every format, so masters equal an fp32 run's weights.
-    common = {"num_warps": source.THREADS // (32 if nvidia else 64), "enable_fp_fusion": False}
+    common = {"num_warps": operations.THREADS // (32 if nvidia else 64), "enable_fp_fusion": False}
     # Left to itself, ptxas spills a few registers to reach a round number of them.
     return common | {"maxnreg": 255} if nvidia else common
 
@@ -26,15 +26,16 @@ def interpreting() -> bool:
 
 
 @cache
-def kernel(program: Program) -> Any:
-    return _jit(source.kernel(program))
+def kernel(program: Program | ScalarProgram) -> Any:
+    return _jit(passes.kernel(program) if isinstance(program, Program) else scalars.kernel(program))
 
 
 @cache
-def fold(kinds: tuple[str, ...]) -> Any:
-    return _jit(source.fold(kinds))
+def fold(program: Program) -> Any:
+    return _jit(passes.fold(program))
 
 
+@cache
 def _jit(text: str) -> Any:
     name = f"fusedstep_kernel_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     # Triton reads a kernel's source through `inspect`. An entry without a time stays in the line cache for good.

@@ -1,11 +1,11 @@
-"""`fusedstep bench`: measures speed, scaling, compile time and memory on this machine, against the targets."""
+"""`fusedstep bench`: measures speed, scaling, compile time and memory on this machine."""
 
 from __future__ import annotations
 
 import argparse
 
 SUITES = {
-    "cpu": ("core", "scaling", "iteration", "rules", "formats", "memory", "startup", "fsdp"),
+    "cpu": ("core", "small", "scaling", "iteration", "rules", "formats", "memory", "startup", "fsdp"),
     "cuda": ("gpu", "formats"),
 }
 """What runs on each device, in order. Each is a module in `suites`."""
@@ -17,6 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--suite", nargs="+", action="extend", metavar="NAME", help=f"what to measure (default: all; {offered})")
     add("--device", default="cpu", metavar="cpu|cuda", help="where the tensors lie (default: cpu)")
     add("--repeats", type=int, default=15, metavar="N", help="timed steps behind each median (default: 15)")
+    add("--runs", type=int, default=1, metavar="N", help="give the median and range of N runs (default: 1)")
+    add("--no-targets", action="store_true", help="leave out the project's targets, and the verdicts on them")
     add("--quick", action="store_true", help="tiny shapes, to see that everything runs; no target is judged")
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or print it in place of the tables")
     add("--chart", metavar="FILE", help="draw the speed-ups as an image (needs the extra 'plot')")

@@ -28,11 +28,13 @@ def draw(results: Results, path: Path) -> None:
     axes = image.subplots()
     for row, figure in enumerate(figures):
         axes.barh(row, figure.value - 1, left=1, color=_COLOURS[figure.met])
+        if figure.low is not None and figure.high is not None:
+            axes.plot([figure.low, figure.high], [row, row], color="#444444", linewidth=1)
         bound = figure.target.bound if figure.target else 1
         if figure.target:
             axes.plot([bound, bound], [row - 0.4, row + 0.4], color="black")
         label = f" {text.amount(figure.value, SPEED_UP)} {text.VERDICTS[figure.met]}"
-        axes.text(max(figure.value, bound, 1), row, label, va="center", fontsize=8)
+        axes.text(max(figure.high or figure.value, bound, 1), row, label, va="center", fontsize=8)
     if not figures:
         axes.text(0.5, 0.5, "These suites measure no speed-up.", ha="center", transform=axes.transAxes)
     values = [1.0, *(f.value for f in figures), *(f.target.bound for f in figures if f.target)]
@@ -42,7 +44,9 @@ def draw(results: Results, path: Path) -> None:
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set_yticks(range(len(figures)), [f"{figure.case}: {figure.what}" for figure in figures], fontsize=8)
     axes.set_ylim(max(len(figures), 1) - 0.4, -0.6)
-    axes.set_xlabel("the peer's time over fusedstep's (a black mark is the target)")
+    axes.set_xlabel(
+        "the peer's time over fusedstep's" + " (a black mark is the target)" * any(f.target for f in figures)
+    )
     axes.spines[["top", "right"]].set_visible(False)
     image.suptitle(f"One optimizer step on {text.hardware(results)}{' (quick run)' if results.quick else ''}")
     image.savefig(path, dpi=130)

@@ -11,6 +11,7 @@ import json
 import os
 import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,7 +19,7 @@ import torch
 
 from fusedstep import checks
 from fusedstep.cli.bench import SUITES, chart, machine, text
-from fusedstep.cli.bench.results import Case, Figure, Results, Section
+from fusedstep.cli.bench.results import Case, Figure, Results, Section, median
 from fusedstep.cli.bench.workload import Setup
 
 
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         if args.json != "-":
             print(markdown, end="\n\n", flush=True)
 
-    results = Results(machine.describe(setup.device), setup.repeats, setup.quick)
+    results = Results(machine.describe(setup.device), setup.repeats, setup.quick, runs=setup.runs)
     show(text.heading(results))
     for name in names:
         with _stdout_to_stderr():
@@ -68,7 +69,8 @@ def _read(args: argparse.Namespace) -> tuple[Setup, list[str]]:
     if args.chart is not None:
         _check_writable("--chart", Path(args.chart))
         chart.check(Path(args.chart))
-    return Setup(torch.device(device), repeats, args.quick), list(dict.fromkeys(names))
+    runs = checks.integer("--runs", args.runs, low=1)
+    return Setup(torch.device(device), repeats, args.quick, runs, not args.no_targets), list(dict.fromkeys(names))
 
 
 def _check_writable(option: str, path: Path) -> None:
@@ -82,10 +84,14 @@ def _check_writable(option: str, path: Path) -> None:
 
 def measure(name: str, setup: Setup) -> Section:
     suite = importlib.import_module(f"fusedstep.cli.bench.suites.{name}")
-    section = Section(name, suite.TITLE)
-    for case in suite.cases(setup):
-        _measure_case(case, setup, section)
-    return section
+    section, runs = Section(name, suite.TITLE), defaultdict(list)
+    for _ in range(setup.runs):
+        for case in suite.cases(setup):
+            _measure_case(case, setup, section)
+    for figure in section.figures:
+        runs[figure.case, figure.what].append(figure)
+    remarks = (list(dict.fromkeys(each)) for each in (section.notes, section.skipped, section.failed))
+    return Section(name, suite.TITLE, list(map(median, runs.values())), *remarks)
 
 
 def _measure_case(case: Case, setup: Setup, section: Section) -> None:
@@ -101,7 +107,7 @@ def _measure_case(case: Case, setup: Setup, section: Section) -> None:
     try:
         for found in case.measure():
             if isinstance(found, Figure):
-                target = None if setup.quick else found.target
+                target = found.target if setup.judges and not setup.quick else None
                 section.figures.append(dataclasses.replace(found, case=case.name, target=target))
             else:
                 section.notes.append(f"{case.name}: {found}")

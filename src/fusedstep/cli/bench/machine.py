@@ -16,7 +16,7 @@ def describe(device: torch.device) -> dict[str, str | int]:
     found["threads"] = torch.get_num_threads()
     if device.type == "cuda":
         found["gpu"] = torch.cuda.get_device_name(device)
-    for package in ("fusedstep", "triton" if device.type == "cuda" else "numba"):
+    for package in ("fusedstep", "triton" if device.type == "cuda" else "llvmlite"):
         with contextlib.suppress(metadata.PackageNotFoundError):  # run from a checkout
             found[package] = metadata.version(package)
     return found | {"torch": str(torch.__version__), "python": platform.python_version()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,9 @@ from fusedstep.cli.bench import timing
 from fusedstep.cli.bench.results import Findings, speed_up
 from fusedstep.cli.bench.timing import Contender
 from fusedstep.cli.bench.workload import LIMIT, Workload
-from fusedstep.optimizers.base import Optimizer
+from fusedstep.optimizer import Optimizer
+
+BEST = "the best of these"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,3 +41,12 @@ def against(ours: Ours, peers: Mapping[Contender, float | None], load: Workload)
     yield from ours.remarks()
     for peer, target in peers.items():
         yield speed_up(peer.name, medians[ours], medians[peer], target)
+
+
+def against_the_best(
+    ours: Contender, peers: Sequence[Contender], medians: Mapping[Contender, float], target: float | None
+) -> Findings:
+    """The speed-up over each peer of a race, and then over the fastest of them, which is the one to quote."""
+    for peer in peers:
+        yield speed_up(peer.name, medians[ours], medians[peer])
+    yield speed_up(BEST, medians[ours], min(medians[peer] for peer in peers), target)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -33,12 +33,21 @@ class Figure:
     seconds: float | None = None  # fusedstep's median, where the value comes from one
     peer_seconds: float | None = None
     case: str = ""
+    low: float | None = None  # the range of `value` over several runs
+    high: float | None = None
 
     @property
     def met(self) -> bool | None:
         if self.target is None:
             return None
         return self.value <= self.target.bound if self.target.at_most else self.value >= self.target.bound
+
+
+def median(runs: Sequence[Figure]) -> Figure:
+    """One figure as the middle run found it, with the range of all. Of two middle runs, the one less in our favour."""
+    ordered = sorted(runs, key=lambda figure: figure.value)
+    middle = ordered[(len(runs) - (runs[0].unit == SPEED_UP)) // 2]
+    return middle if len(runs) == 1 else dataclasses.replace(middle, low=ordered[0].value, high=ordered[-1].value)
 
 
 def speed_up(peer: str, seconds: float, peer_seconds: float, target: float | None = None) -> Figure:
@@ -72,6 +81,7 @@ class Results:
     repeats: int
     quick: bool
     sections: list[Section] = field(default_factory=list)
+    runs: int = 1
 
     @property
     def figures(self) -> list[Figure]:

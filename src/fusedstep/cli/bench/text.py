@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from fusedstep.cli.bench.results import SPEED_UP, Figure, Results, Section
 
 VERDICTS = {None: "", True: "met", False: "NOT MET"}
-_COLUMNS = ("case", "against, or what", "fusedstep", "peer", "result", "target", "verdict")
+_COLUMNS = ("case", "against, or what", "fusedstep", "peer", "result", "range", "target", "verdict")
 _RIGHT_ALIGNED = ("fusedstep", "peer", "result")
-_VERSIONED = ("fusedstep", "torch", "numba", "triton", "python")
+_VERSIONED = ("fusedstep", "torch", "llvmlite", "triton", "python")
 _BAR = 30
 
 
@@ -26,7 +26,7 @@ def hardware(results: Results) -> str:
 def heading(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.machine.items() if name in _VERSIONED)
     caveat = " Quick run: the shapes are tiny, whatever the case is called." if results.quick else ""
-    return f"{hardware(results)}; {versions}; --repeats {results.repeats}.{caveat}"
+    return f"{hardware(results)}; {versions}; --repeats {results.repeats} --runs {results.runs}.{caveat}"
 
 
 def section(section: Section) -> str:
@@ -48,14 +48,19 @@ def _with_unit(number: str, unit: str) -> str:
     return f"{number}{unit}" if unit in (SPEED_UP, "%", "") else f"{number} {unit}"
 
 
+def _time(seconds: float) -> str:
+    return amount(seconds * 1e6, "us") if seconds < 1e-3 else amount(seconds * 1e3, "ms")
+
+
 def _row(figure: Figure) -> list[str]:
-    times = [
-        "" if seconds is None else amount(seconds * 1e3, "ms") for seconds in (figure.seconds, figure.peer_seconds)
-    ]
+    times = ["" if seconds is None else _time(seconds) for seconds in (figure.seconds, figure.peer_seconds)]
     wanted = ""
     if target := figure.target:
         wanted = f"{'<=' if target.at_most else '>='} {_with_unit(f'{target.bound:g}', figure.unit)}"
-    return [figure.case, figure.what, *times, amount(figure.value, figure.unit), wanted, VERDICTS[figure.met]]
+    spread = (
+        "" if figure.low is None or figure.high is None else f"{amount(figure.low, '')} to {amount(figure.high, '')}"
+    )
+    return [figure.case, figure.what, *times, amount(figure.value, figure.unit), spread, wanted, VERDICTS[figure.met]]
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
@@ -74,7 +79,7 @@ def summary(results: Results, encoding: str) -> str:
     tally = f"{len(judged) - len(missed)} of {len(judged)} targets met." if judged else "No target was judged."
     if absent := sum(len(section.skipped) + len(section.failed) for section in results.sections):
         tally += f" Cases skipped or failed: {absent}."
-    misses = "\n".join(f"- NOT MET {f.case}: {f.what}: {f.value:.4g}, target {_row(f)[5]}" for f in missed)
+    misses = "\n".join(f"- NOT MET {f.case}: {f.what}: {f.value:.4g}, target {_row(f)[6]}" for f in missed)
     bars = _bars(results.speed_ups, "█" if "utf" in encoding.lower() else "#") if results.speed_ups else ""
     return "\n\n".join(filter(None, ["### Summary", bars, tally, misses]))
 

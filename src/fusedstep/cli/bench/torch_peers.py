@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -39,6 +40,30 @@ def plain(name: str, load: Workload, make: Callable[[list[torch.Tensor]], torch.
     return Contender(name, lambda: load.feed(params), functools.partial(clip_and_step, params, make(params)))
 
 
+def compiled(load: Workload) -> Contender:
+    """Clipping and AdamW under `torch.compile`. It needs a C++ compiler, and minutes for the first step."""
+    params = load.weights()
+    optimizer = torch.optim.AdamW(params, foreach=True)
+
+    @torch.compile
+    def step(gradients: list[torch.Tensor]) -> None:
+        factor = (LIMIT / (_foreach_norm(gradients) + 1e-6)).clamp(max=1)
+        torch._foreach_mul_(gradients, factor)
+        optimizer.step()
+
+    def prepare() -> None:
+        # The compiler would take views of one buffer for aliases, so these gradients are tensors of their own.
+        for param, gradient in zip(params, load.gradients(), strict=True):
+            param.grad = gradient.clone() if param.grad is None else param.grad.copy_(gradient)
+
+    return Contender("torch.compile of clipping + AdamW", prepare, lambda: step(_gradients(params)))
+
+
+def without_masters(load: Workload) -> Contender:
+    """Weights and moments in 16 bits. It moves the fewest bytes, and loses every update below a weight's last bit."""
+    return plain("torch, clip_grad_norm_ + fused, no masters", load, functools.partial(torch.optim.AdamW, fused=True))
+
+
 class Torch:
     """One torch optimizer, which its contenders share. For 16-bit weights it updates fp32 master copies."""
 
@@ -59,7 +84,8 @@ class Torch:
 
     def fastest_form(self) -> Contender:
         forms = ["fused", "foreach", "loop"] if self.has_fused else ["foreach", "loop"]
-        return timing.fastest([self.clipped(form) for form in forms], self._load.setup.clock)
+        best = timing.fastest([self.clipped(form) for form in forms], self._load.setup.clock)
+        return dataclasses.replace(best, name="torch, clip_grad_norm_ + its fastest form")
 
     def scaled(self, norm: Norm) -> Contender:
         """Saves a pass by handing the clip factor to the fused kernel, the way GradScaler hands over the loss scale."""

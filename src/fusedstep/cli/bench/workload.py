@@ -27,6 +27,8 @@ class Setup:
     device: torch.device
     repeats: int
     quick: bool
+    runs: int = 1
+    judges: bool = True  # figures keep their targets
 
     @property
     def model(self) -> gpt2.Architecture:

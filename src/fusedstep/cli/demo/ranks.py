@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fusedstep.cli.demo.corpus import BATCH
-from fusedstep.engine import shards
+from fusedstep.parallel import shards
 
 MODES = ("ddp", "fsdp")
 

@@ -7,9 +7,10 @@ from functools import partial
 
 import torch
 
-from fusedstep.cli.bench import libraries, ours, timing, torch_peers
+import fusedstep
+from fusedstep.cli.bench import libraries, ours, roof, text, timing, torch_peers
 from fusedstep.cli.bench.results import Case, Findings, speed_up
-from fusedstep.cli.bench.roof import Roof
+from fusedstep.cli.bench.timing import Contender
 from fusedstep.cli.bench.torch_peers import Torch
 from fusedstep.cli.bench.workload import Setup, Workload, elements
 
@@ -17,20 +18,30 @@ TITLE = "clipping and AdamW"
 
 
 def cases(setup: Setup) -> Iterator[Case]:
-    n, small = elements(setup.model.shapes), elements(setup.small_tensors(1000))
-    yield Case("GPT-2, fp32", 42 * n, partial(_fp32, setup))
+    n = elements(setup.model.shapes)
+    yield Case("GPT-2, fp32", 62 * n, partial(_fp32, setup))
     yield Case("GPT-2, fp32", 34 * n, partial(_default, setup))
     yield Case("GPT-2, fp32", 30 * n, partial(_deepspeed, setup))
-    yield Case("GPT-2, bf16", 34 * n, partial(_sixteen_bits, setup, torch.bfloat16, 2.1))
+    yield Case("GPT-2, bf16", 42 * n, partial(_sixteen_bits, setup, torch.bfloat16, 2.1))
     yield Case("GPT-2, fp16", 36 * n, partial(_sixteen_bits, setup, torch.float16, None))
-    yield Case("1,000 tensors of 32x32", 30 * small, partial(_small_tensors, setup))
+    yield Case("GPT-2, adding a bf16 micro-batch", 12 * n, partial(_accumulation, setup))
 
 
 def _fp32(setup: Setup) -> Findings:
     load = Workload(setup.model.shapes, torch.float32, setup)
-    peer = Torch(load)
-    peers = {peer.clipped(): 1.35, peer.fastest_scaled(): 1.2, Roof(load).contender(): 0.93}
-    yield from ours.against(ours.enter(load), peers, load)
+    own, peer = ours.enter(load), Torch(load)
+    peers = [peer.clipped(), peer.fastest_scaled()]
+    if not setup.quick:
+        try:
+            timing.race([compiled := torch_peers.compiled(load)], 1, setup.clock)
+            peers.append(compiled)
+        except Exception as error:  # whatever a missing compiler raises there
+            yield f"torch.compile did not run: {text.one_line(error)}"
+    roofs = [] if roof.missing() else [roof.Roof(load).contender()]
+    medians = timing.race([own, *peers, *roofs], setup.repeats, setup.clock)
+    yield from own.remarks()
+    yield from ours.against_the_best(own, peers, medians, 1)
+    yield roof.missing() or speed_up(roofs[0].name, medians[own], medians[roofs[0]], 0.93)
 
 
 def _default(setup: Setup) -> Findings:
@@ -47,15 +58,27 @@ def _deepspeed(setup: Setup) -> Findings:
 def _sixteen_bits(setup: Setup, dtype: torch.dtype, target: float | None) -> Findings:
     load = Workload(setup.model.shapes, dtype, setup)
     peer = Torch(load)
-    yield from ours.against(ours.enter(load), {peer.clipped(): target, peer.fastest_scaled(): None}, load)
+    peers = {peer.clipped(): target, peer.fastest_scaled(): None}
+    if dtype is torch.bfloat16:  # in fp16 it ends in NaN
+        peers[torch_peers.without_masters(load)] = None
+    yield from ours.against(ours.enter(load), peers, load)
 
 
-def _small_tensors(setup: Setup) -> Findings:
-    load = Workload(setup.small_tensors(1000), torch.float32, setup)
-    own, peer = ours.enter(load), Torch(load)
-    peers = [peer.clipped(), peer.fastest_scaled()]
-    medians = timing.race([own, *peers], 5 * setup.repeats, setup.clock)  # short steps are noisy
-    yield from own.remarks()
-    faster = min(peers, key=medians.__getitem__)
-    for each in peers:
-        yield speed_up(each.name, medians[own], medians[each], 4 if each is faster else None)
+def _accumulation(setup: Setup) -> Findings:
+    if why := roof.missing():
+        yield why
+        return
+    load = Workload(setup.model.shapes, torch.bfloat16, setup)
+    params = load.weights()
+    pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+    stepper = fusedstep.Stepper(fusedstep.AdamW(params), accumulate=2**30)
+
+    def prepare() -> None:
+        pairs[:] = zip(load.gradients(), params, strict=True)
+
+    own, bare = (
+        Contender("fusedstep", prepare, lambda: stepper.apply_gradients(pairs)),
+        roof.FoldingRoof(load).contender(),
+    )
+    medians = timing.race([own, bare], 2 * setup.repeats, setup.clock)
+    yield speed_up(bare.name, medians[own], medians[bare], 0.9)

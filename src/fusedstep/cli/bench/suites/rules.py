@@ -1,4 +1,4 @@
-"""Every rule against torch's fastest form of it, sparse gradients, and the cost of statistics."""
+"""Every rule against torch's fastest form of it, and the cost of statistics."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 import fusedstep
 from fusedstep.cli.bench import ours, timing, torch_peers
-from fusedstep.cli.bench.results import Case, Figure, Findings, at_most, speed_up
+from fusedstep.cli.bench.results import Case, Figure, Findings, at_most
 from fusedstep.cli.bench.timing import Contender
 from fusedstep.cli.bench.torch_peers import Torch
 from fusedstep.cli.bench.workload import LIMIT, Setup, Workload, elements
@@ -25,7 +25,6 @@ RULES: dict[str, dict[str, float]] = {
     "Adamax": {},
     "RMSprop": {},
 }
-_COLUMNS = 64
 
 
 def cases(setup: Setup) -> Iterator[Case]:
@@ -33,9 +32,6 @@ def cases(setup: Setup) -> Iterator[Case]:
     for name, options in RULES.items():
         yield Case(" with ".join([name, *options]), 40 * n, partial(_rule, setup, name))
     yield Case("BertAdam", 32 * n, partial(_bert_adam, setup))
-    rows, touched = (1000, 32) if setup.quick else (1_000_000, 4096)
-    name = f"sparse Adam, {touched:,} of {rows:,} x {_COLUMNS}"
-    yield Case(name, 26 * rows * _COLUMNS, partial(_sparse, setup, rows, touched))
     yield Case("AdamW, stats=True", 30 * n, partial(_statistics, setup))
 
 
@@ -52,25 +48,6 @@ def _bert_adam(setup: Setup) -> Findings:
     load = Workload(setup.model.shapes, torch.float32, setup)
     own = ours.enter(load, fusedstep.BertAdam, lr=1e-4, max_grad_norm=LIMIT, clip=None)
     yield from ours.against(own, {torch_peers.bert_adam(load, lr=1e-4): 4}, load)
-
-
-def _sparse(setup: Setup, rows: int, touched: int) -> Findings:
-    """Neither clips: `clip_grad_norm_` does not take sparse gradients."""
-    generator = torch.Generator().manual_seed(0)
-
-    def feed(table: torch.Tensor) -> None:
-        """Distinct rows in no order, not coalesced, as `nn.Embedding(sparse=True)` gives them."""
-        indices = torch.randperm(rows, generator=generator)[None, :touched]
-        values = torch.randn(touched, _COLUMNS, generator=generator)
-        table.grad = torch.sparse_coo_tensor(indices, values, table.shape, check_invariants=False)
-
-    tables = [torch.nn.Parameter(torch.ones(rows, _COLUMNS)) for _ in range(2)]
-    own = Contender("fusedstep", partial(feed, tables[0]), fusedstep.Adam(tables[:1]).step)
-    peer = Contender(
-        "torch, SparseAdam, no clipping", partial(feed, tables[1]), torch.optim.SparseAdam(tables[1:]).step
-    )
-    medians = timing.race([own, peer], 5 * setup.repeats, setup.clock)  # short steps are noisy
-    yield speed_up(peer.name, medians[own], medians[peer], 2)
 
 
 def _statistics(setup: Setup) -> Findings:

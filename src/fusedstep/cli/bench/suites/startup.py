@@ -1,8 +1,10 @@
-"""What the first step costs in a fresh process."""
+"""What the import and the first step cost in a fresh process."""
 
 from __future__ import annotations
 
 import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -13,12 +15,19 @@ from fusedstep.cli.bench import fresh, gpt2, ours, timing
 from fusedstep.cli.bench.results import Case, Figure, Findings, at_most
 from fusedstep.cli.bench.workload import DTYPES, Setup, Workload, elements
 
-TITLE = "the first step of clipping and AdamW in a fresh process"
+TITLE = "importing, and the first step of clipping and AdamW in a fresh process"
 
 
 def cases(setup: Setup) -> Iterator[Case]:
+    yield Case("import fusedstep", 0, _import)
     for precision in ("fp32",) if setup.quick else ("fp32", "bf16"):  # a process takes seconds to start
         yield Case(precision, 22 * elements(setup.model.shapes), partial(_measure, setup, DTYPES[precision]))
+
+
+def _import() -> Findings:
+    script = "import time, torch; t = time.perf_counter(); import fusedstep; print(time.perf_counter() - t)"
+    seconds = float(subprocess.check_output([sys.executable, "-c", script]))
+    yield Figure("on top of torch's own", seconds, "s", at_most(0.3))
 
 
 def _measure(setup: Setup, dtype: torch.dtype) -> Findings:

@@ -1,0 +1,45 @@
+"""The back end itself. Its launches hold their tensors, so a plan binds them anew at each step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+
+import numpy as np
+import torch
+
+from fusedstep import devices
+from fusedstep.backends.base import Fields, Launch, Operand
+from fusedstep.backends.eager import passes, scalars
+from fusedstep.compiler.programs import Program, Round, ScalarProgram
+
+
+class TorchBackend:
+    name = "torch"
+    by_address = False
+
+    def compile(self, program: Program | ScalarProgram, device: torch.device) -> None:
+        """There is nothing to compile."""
+
+    def bind(self, program: Program, operands: Sequence[Operand], fields: Fields, device: torch.device) -> list[Launch]:
+        return [partial(passes.run, program, operands, fields, device)]
+
+    def bind_scalars(
+        self, program: ScalarProgram, places: np.ndarray, operands: Sequence[Operand], fields: Fields
+    ) -> Launch:
+        return partial(scalars.run, program, devices.upload(places, fields(program.fields[0]).device), operands, fields)
+
+
+def run_once(rounds: Sequence[Round], operand: Operand, inputs: Mapping[str, float] = {}) -> None:
+    """Runs programs that take no gradient over one operand, outside any step. `inputs` are their fields."""
+    given = {"go": 1, **inputs}
+    fields = cache(lambda name: torch.tensor([given.get(name, 0)], dtype=torch.float64, device=devices.CPU))
+    for each in rounds:
+        assert each.program is not None
+        if each.scalars:
+            cells = operand._replace(arrays={name: operand.arrays[name].cpu() for name in each.scalars.cells})
+            scalars.run(each.scalars, torch.zeros(1, dtype=torch.int64, device=devices.CPU), [cells], fields)
+        if each.rows:
+            scalars.run_rows(each.rows, each.program, operand, fields)
+        device = operand.arrays[next(iter(each.program.arrays))].device
+        passes.run(each.program, [operand.fitted_to(each.program)], fields, device)

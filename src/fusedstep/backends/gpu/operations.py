@@ -1,0 +1,56 @@
+"""Prints single operations as Triton expressions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import torch
+
+from fusedstep.compiler.values import Value
+
+THREADS = 128
+TYPES = {"f64": "tl.float64", "f32": "tl.float32", "i64": "tl.int64", "i32": "tl.int32", "bool": "tl.int1"}
+
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
+_SIGNS |= {"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "=="}
+FORMS = {
+    "where": "tl.where({0}, {1}, {2})",
+    "neg": "-{0}",
+    "cast": "{0}.to({type})",
+    "bitcast": "{0}.to({type}, bitcast=True)",
+    "from_half": "{0}.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)",
+    "to_half": "{0}.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)",
+    "block_max": "tl.max({0}, axis=1, keep_dims=True)",
+    "index": "first.to(tl.int32) + lane",
+    "valid": "valid",
+    **{op: f"tl.{op}({{0}})" for op in ("abs", "sqrt", "exp", "log", "cos", "floor")},
+    **{op: f"{{0}} {sign} {{1}}" for op, sign in _SIGNS.items()},
+}
+_EXACT_F32 = {"sqrt": "tl.sqrt_rn({0})", "div": "tl.div_rn({0}, {1})"}  # the plain ones are approximate
+
+
+def expression(node: Value, operands: Iterable[str]) -> str:
+    form = _EXACT_F32.get(node.op, FORMS[node.op]) if node.type == "f32" else FORMS[node.op]
+    return form.format(*operands, type=TYPES[node.type])
+
+
+def constant(node: Value, shape: str) -> str:
+    text = repr(node.detail) if math.isfinite(node.detail) else f"float('{node.detail}')"
+    return f"tl.full({shape}, {text}, {TYPES[node.type]})"
+
+
+def stored_type(dtype: torch.dtype) -> str:
+    return {torch.float64: "tl.float64", torch.float32: "tl.float32"}.get(dtype, f"tl.int{8 * dtype.itemsize}")
+
+
+def pointer(address: str, type: str = "tl.float64") -> str:
+    return f"{address}.to(tl.pointer_type({type}))"
+
+
+def indent(lines: list[str]) -> list[str]:
+    return ["    " + line for line in lines]
+
+
+def function(signature: Iterable[str], lines: list[str]) -> str:
+    return "\n".join([f"def kernel({', '.join(signature)}):", *indent(lines), ""])

@@ -1,0 +1,252 @@
+"""Every pass that a step makes over memory. This is where a rule meets the formats.
+
+Passes read these columns, which `step/decide.py` writes: "go" (the tensor is to be updated), "held" (it has a
+gradient, but is not), "factor" (from the gradient at hand to the true, clipped one) and "clipped_norm".
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from fusedstep.compiler.formats import floats, noise
+from fusedstep.compiler.formats.moments import Float, MomentFormat
+from fusedstep.compiler.formats.weights import WEIGHT, WeightFormat
+from fusedstep.compiler.programs import GRADIENT, Program, Round
+from fusedstep.compiler.rule import Rule, State, Step, symbolic
+from fusedstep.compiler.trace import Trace
+from fusedstep.compiler.values import (
+    Level,
+    Type,
+    Value,
+    cast,
+    clamp,
+    column,
+    exp,
+    like,
+    log,
+    masked,
+    maximum,
+    node,
+    norm,
+    ordered,
+    single,
+    where,
+)
+
+# Keys of a parameter's state.
+COUNT, ROW_COUNTS, AVERAGE = "step", "row_step", "ema"
+# Arrays outside it.
+RESULT, SUM = "result", "sum"
+
+
+@cache
+def measure(gradient: torch.dtype, sums: Type, p: float) -> list[Round]:
+    """Takes a gradient's largest size ("peak"), its sum of "squares", and perhaps a sum of other "powers".
+
+    Squares of narrower types can neither overflow nor vanish in float64. Where they might, a second pass takes the sums
+    again, of the gradient over a "unit" near its peak.
+    """
+    trace = Trace("present")
+    size = abs(floats.load(trace, GRADIENT, gradient))
+    trace.write_total("peak", "max", size)
+    size = cast(size, sums)
+    trace.write_total("squares", "sum", size * size)
+    if p == 1:
+        trace.write_total("powers", "sum", size)
+    if sums == "f32" or p not in (1, 2, math.inf):
+        return trace.finish() + _rescaled("present", gradient, sums, p)
+    if gradient is torch.float64:
+        trace.write_total("extreme", "max", where((size > 1e140) | ((size > 0) & (size < 1e-140)), 1, 0))
+        return trace.finish() + _rescaled("extreme", gradient, sums, p)
+    return trace.finish()
+
+
+def _rescaled(gate: str, gradient: torch.dtype, sums: Type, p: float) -> list[Round]:
+    trace = Trace(gate)
+    size = cast(abs(floats.load(trace, GRADIENT, gradient)), sums)
+    bound = 1e300 if sums == "f64" else 1e30
+    unit = clamp(like(size, column("peak")), 1 / bound, bound)
+    size = size * (1 / unit)
+    trace.write_total("unit", "max", masked(unit))
+    trace.write_total("rescaled_squares", "sum", size * size)
+    if p not in (2, math.inf):
+        trace.write_total("rescaled_powers", "sum", size if p == 1 else exp(log(size) * p))
+    return trace.finish()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that is static about an update. Tensors with equal recipes share their launches."""
+
+    rule: Rule
+    weights: WeightFormat
+    moments: tuple[MomentFormat, ...]
+    gradient: torch.dtype
+    count: torch.dtype = torch.int64
+    sums: Type = "f64"
+    maximize: bool = False
+    clamps: bool = False  # clipping by value, to the single "limit"
+    averages: bool = False  # an EMA, with the single "decay"
+    stats: bool = False
+    sparse: bool = False  # the gradient has some rows only
+    counts_rows: bool = False
+    moves_touched_rows: bool = False  # and no others
+
+
+@cache
+def update(recipe: Recipe) -> list[Round]:
+    trace = Trace("go", recipe.sums)
+    old = recipe.weights.load(trace)
+    g = _true_gradient(trace, recipe, old.type)
+    state = _load_state(trace, recipe.rule, recipe.moments, old.type)
+    t = count = trace.load_cell(COUNT, recipe.count) + 1
+    trace.store_cell(COUNT, count)
+    touched = node("touched", (), old.type, Level.ROW) > 0  # the row has a gradient that is not all zeros
+    if recipe.counts_rows:
+        row_counts = trace.load_rows(ROW_COUNTS, old.type) + (touched if recipe.moves_touched_rows else 1)
+        trace.store_rows(ROW_COUNTS, row_counts)
+        t = maximum(row_counts, 1)
+
+    # Clipping by norm only scales a norm. After clipping by value, a rule that reads the norm needs it measured.
+    step = Step(column("lr"), t, count, norm(g) if recipe.clamps else column("clipped_norm"))
+    new = symbolic(recipe.rule).update(old, g, state, step)
+    if recipe.moves_touched_rows:
+        new = where(touched, new, old)
+
+    seed = single("seed_high"), single("seed_low")
+    streams = noise.streams(noise.key(seed, single("step"), column("place"), column("first_element")))
+    recipe.weights.store(trace, new, next(streams))
+    for moment in recipe.moments:
+        moment.store(trace, getattr(state, moment.key), next(streams))
+    for key in cell_keys(recipe.rule):
+        trace.store_cell(key, getattr(state, key))
+    if recipe.averages:
+        dtype = floats.arithmetic(recipe.weights.dtype)
+        average = floats.load(trace, AVERAGE, dtype)
+        floats.store(trace, AVERAGE, dtype, average + (1 - single("decay")) * (new - average))
+    if recipe.stats:
+        _sum_squares(trace, "change_squares", new - old, recipe.sums)
+    if recipe.stats and not recipe.sparse:
+        _sum_squares(trace, "weight_squares", new, recipe.sums)
+    return trace.finish()
+
+
+@cache
+def early_totals(rule: Rule, clamps: bool) -> list[list[str]]:
+    """The totals that each round but the last takes. They do not depend on formats."""
+    f32 = torch.float32
+    moments = tuple(Float(moment.key, moment.kind, f32) for moment in rule.moments() if moment.per == "element")
+    rounds = update(Recipe(rule, WeightFormat(f32), moments, f32, clamps=clamps))
+    return [list(each.program.totals) if each.program else [] for each in rounds[:-1]]
+
+
+@cache
+def weigh(weights: WeightFormat, sums: Type, sparse: bool) -> list[Round]:
+    """For statistics: the squares of weights that the update has not seen whole."""
+    trace = Trace("present" if sparse else "held")
+    _sum_squares(trace, "unseen_squares", weights.load(trace), sums)
+    return trace.finish()
+
+
+def _sum_squares(trace: Trace, name: str, x: Value, sums: Type) -> None:
+    x = cast(masked(x), sums)
+    trace.write_total(name, "sum", x * x)
+
+
+def cell_keys(rule: Rule) -> list[str]:
+    return [moment.key for moment in rule.moments() if moment.per == "tensor"]
+
+
+def _load_state(trace: Trace, rule: Rule, moments: tuple[MomentFormat, ...], type: Type) -> State:
+    arrays = {moment.key: cast(moment.load(trace), type) for moment in moments}
+    return State(arrays | {key: trace.load_cell(key, torch.float64) for key in cell_keys(rule)})
+
+
+def _true_gradient(trace: Trace, recipe: Recipe, type: Type) -> Value:
+    g = floats.load(trace, GRADIENT, recipe.gradient)
+    g = cast(g, "f64" if "f64" in (g.type, type) else "f32")
+    # Clipping a huge gradient takes a factor too small for fp32, so such a factor is applied in two parts.
+    factor = column("factor")
+    first = where(factor < 2.0**-100, 2.0**-64, 1)
+    g = g * first * (factor / first)
+    if recipe.clamps:
+        g = clamp(g, -single("limit"), single("limit"))
+    return cast(-g if recipe.maximize else g, type)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a rule's own arithmetic asks of a step."""
+
+    squares: bool  # so a gradient too large to square must be skipped
+    counts_rows: bool
+    predicts: bool
+
+
+@cache
+def needs(rule: Rule) -> Needs:
+    """`rule` must be static."""
+    w, g = (node("load", (), "f32", Level.ELEMENT, name) for name in (WEIGHT, GRADIENT))
+    state = State(
+        {m.key: column(m.key) if m.per == "tensor" else node("load", (), "f32", w.level, m.key) for m in rule.moments()}
+    )
+    step = Step(column("lr"), column("t"), column("count"), column("clipped_norm"))
+    predicts = symbolic(rule).direction(state, step) is not None
+    nodes = ordered([symbolic(rule).update(w, g, state, step), *vars(state).values()])
+    from_gradient, squares = {g, step.grad_norm}, False
+    for value in nodes:
+        found = [arg in from_gradient for arg in value.args]
+        squares |= value.op == "mul" and all(found)
+        from_gradient |= {value} if any(found) else set()
+    return Needs(squares, rule.sparse and any(value is step.t for value in nodes), predicts)
+
+
+@cache
+def accumulate(gradient: torch.dtype, total: torch.dtype) -> Program:
+    """Adds the gradient times its "weight" to a sum, or starts that sum afresh where "adds" is 0."""
+    trace = Trace("present")
+    old = floats.load(trace, SUM, total)
+    term = cast(floats.load(trace, GRADIENT, gradient), old.type) * column("weight")
+    floats.store(trace, SUM, total, where(like(old, column("adds")) > 0, old + term, term))
+    [only] = trace.finish()
+    assert only.program is not None
+    return only.program
+
+
+@cache
+def read_master(weights: WeightFormat) -> list[Round]:
+    trace = Trace("go")
+    floats.store(trace, RESULT, floats.arithmetic(weights.dtype), weights.load(trace))
+    return trace.finish()
+
+
+@cache
+def predict(rule: Rule, weights: WeightFormat, moments: tuple[MomentFormat, ...], counts_rows: bool) -> list[Round]:
+    """Writes the visible weight as it is expected to be after "steps" updates."""
+    trace = Trace("go")
+    w, count = weights.load(trace), column("count")
+    t = maximum(trace.load_rows(ROW_COUNTS, w.type), 1) if counts_rows else count
+    step = Step(column("lr"), t, count + 1, column("clipped_norm"))
+    direction = symbolic(rule).direction(_load_state(trace, rule, moments, w.type), step)
+    assert direction is not None
+    floats.store(trace, WEIGHT, weights.dtype, w - column("steps") * direction)
+    return trace.finish()
+
+
+@cache
+def convert_master(source: WeightFormat, target: WeightFormat) -> list[Round]:
+    trace = Trace("go")
+    target.store_beside(trace, source.load(trace))
+    return trace.finish()
+
+
+@cache
+def convert_moment(source: MomentFormat, target: MomentFormat) -> list[Round]:
+    """The two formats must have different keys."""
+    trace = Trace("go")
+    target.store(trace, cast(source.load(trace), "f32"), noise.nearest())
+    return trace.finish()

@@ -1,0 +1,145 @@
+"""Programs: straight-line code that every back end knows how to run.
+
+Besides arrays, programs read and write *fields*. A field is a named float64 number for the whole step (a single), or
+one for each tensor (a column). `step/board.py` keeps them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import torch
+
+from fusedstep.compiler.values import Level, Type, Value, ordered
+
+GRADIENT = "gradient"
+"""The one array that is handed over anew at each step. The column of this name has its addresses."""
+
+
+@dataclass(frozen=True)
+class Array:
+    """An array that a program loads or stores, with a number for each element, block or row."""
+
+    dtype: torch.dtype
+    per: Literal["element", "block", "row"] = "element"
+
+    @property
+    def type(self) -> Type:
+        """What a load gives. Types narrower than 32 bits come as their bits, sign-extended; a store truncates."""
+        return "f64" if self.dtype is torch.float64 else "f32" if self.dtype is torch.float32 else "i32"
+
+
+@dataclass(frozen=True)
+class Total:
+    """A value that is summed over each tensor, or a non-negative one that is maximised."""
+
+    kind: Literal["sum", "max"]
+    value: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """One pass over memory. It leaves out each tensor whose column `gate` is 0, and gives it totals of 0."""
+
+    gate: str
+    arrays: dict[str, Array]
+    body: list[Value]  # operands before their uses
+    loads: dict[Value, str]  # the nodes that come from an array
+    scalars: dict[Value, str]  # the nodes that come from a column
+    stores: dict[str, Value]
+    totals: dict[str, Total]  # by the column that takes each
+
+    def uses(self, *ops: str) -> bool:
+        return any(node.op in ops for node in self.body)
+
+    @cached_property
+    def has_blocks(self) -> bool:
+        return any(array.per == "block" for array in self.arrays.values())
+
+    @cached_property
+    def has_rows(self) -> bool:
+        """Whether it matters where rows begin."""
+        return any(array.per != "element" for array in self.arrays.values())
+
+    @cached_property
+    def fields(self) -> list[str]:
+        """All columns that it reads or writes, in the order in which a kernel is given their addresses."""
+        return list(dict.fromkeys([self.gate, GRADIENT, *self.scalars.values(), *self.totals]))
+
+    @cached_property
+    def held_arrays(self) -> list[str]:
+        """All arrays but the gradient, in the order in which a kernel is given their addresses."""
+        return [name for name in self.arrays if name != GRADIENT]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Computes `before` once, and then `body` for each tensor, which yields the `results` across all tensors."""
+
+    before: list[Value]
+    body: list[Value]
+    results: list[Value]
+
+
+@dataclass(frozen=True, eq=False)
+class ScalarProgram:
+    """Arithmetic on a few numbers for each tensor, in float64. It leaves out each tensor whose column `gate` is 0.
+
+    A *cell* is a tensor of one number in the optimizer's state, such as a count.
+    """
+
+    gate: str | None
+    reads: dict[Value, str]  # the nodes that come from a field
+    cells: dict[str, torch.dtype]  # each is read by a "cell" node
+    singles: dict[str, Value]  # what it writes
+    columns: dict[str, Value]
+    new_cells: dict[str, Value]
+
+    @cached_property
+    def fields(self) -> list[str]:
+        """All that it reads or writes, in the order in which a kernel is given their addresses."""
+        gate = [self.gate] if self.gate else []
+        return list(dict.fromkeys([*gate, *self.reads.values(), *self.singles, *self.columns]))
+
+    @cached_property
+    def nodes(self) -> list[Value]:
+        written = [*self.singles.values(), *self.columns.values(), *self.new_cells.values()]
+        return ordered(written, self.reads.__contains__)
+
+    @cached_property
+    def loops(self) -> list[Loop]:
+        """One for each depth of "across" nodes. The last has no results: it writes the columns and the cells."""
+        depths: dict[Value, int] = {}
+        for node in self.nodes:
+            below = 0 if node in self.reads else max((depths[arg] for arg in node.args), default=0)
+            depths[node] = below + (node.op == "across")
+        loops, last = [], max(depths.values(), default=0)
+        for depth in range(last + 1):
+            once = [node for node in self.nodes if node.level is Level.STEP and depths[node] == depth]
+            results = [node for node in self.nodes if node.op == "across" and depths[node] == depth + 1]
+            roots = [node.args[0] for node in results] or [*self.columns.values(), *self.new_cells.values()]
+            body = ordered(roots, lambda node: node in self.reads or node.level is Level.STEP)
+            before = [node for node in once if node.op != "across"]
+            loops.append(Loop(before, [node for node in body if node.level is Level.TENSOR], results))
+        return loops
+
+
+@dataclass(frozen=True, eq=False)
+class RowProgram:
+    """Arithmetic on a number for each row of one tensor, in float64."""
+
+    loads: dict[Value, str]
+    scalars: dict[Value, str]
+    results: dict[str, Value]  # the arrays that the next pass loads
+    stores: dict[str, Value]  # the arrays of the state that it rewrites
+
+
+@dataclass(frozen=True)
+class Round:
+    """What runs between two cuts, in this order."""
+
+    scalars: ScalarProgram | None
+    rows: RowProgram | None
+    program: Program | None

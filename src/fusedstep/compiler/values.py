@@ -1,0 +1,345 @@
+"""Symbolic numbers. Arithmetic on a `Value` records the operation instead of performing it."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+import numbers
+import operator
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NoReturn, TypeAlias
+
+Type: TypeAlias = Literal["f64", "f32", "i64", "i32", "bool"]
+Number: TypeAlias = "Value | float"
+
+BLOCK = 64
+"""Elements in a block. Blocks start afresh in each row, so a row's last block may be short."""
+
+_WIDTHS = {"i32": 32, "i64": 64}
+
+
+class Level(enum.IntEnum):
+    """How often a value is computed. Those below UNIFORM are computed in float64, before the pass that reads them."""
+
+    STEP = 0
+    TENSOR = 1
+    ROW = 2
+    UNIFORM = 3  # a tensor's scalar or a constant, as a pass sees it
+    BLOCK = 4
+    ELEMENT = 5
+
+    @property
+    def is_scalar(self) -> bool:
+        return self <= Level.TENSOR
+
+    @property
+    def is_in_pass(self) -> bool:
+        return self >= Level.UNIFORM
+
+
+class Value:
+    """One node of a computation: `op` applied to `args`. `detail` is a constant's value or an input's name.
+
+    Make them with `node`. `==` is traced like any other operation, so compare them with `is`.
+    """
+
+    __slots__ = ("__weakref__", "args", "detail", "level", "op", "type")
+    __array_ufunc__ = None  # NumPy's numbers then leave their operators to ours
+    __hash__ = object.__hash__
+
+    def __init__(self, op: str, args: tuple[Value, ...], type: Type, level: Level, detail: Any) -> None:
+        self.op = op
+        self.args = args
+        self.type: Type = type
+        self.level = level
+        self.detail = detail
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "this value is known only at run time, so `if`, `and`, `or`, `not`, `min` and `max` cannot test it: "
+            "use `where`, `&`, `|`, `~`, `minimum` or `maximum`"
+        )
+
+    def __add__(self, other: Number) -> Value:
+        return apply("add", self, other)
+
+    def __radd__(self, other: float) -> Value:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Number) -> Value:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: float) -> Value:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Number) -> Value:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: float) -> Value:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Number) -> Value:
+        if self.level.is_in_pass and not (isinstance(other, Value) and other.level.is_in_pass):
+            return self * (1 / other)  # one division for the tensor, not one for each element
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Value:
+        return apply("div", other, self)
+
+    def __pow__(self, other: Number) -> Value:
+        return power(self, other)
+
+    def __rpow__(self, other: float) -> Value:
+        return power(other, self)
+
+    def __neg__(self) -> Value:
+        return apply("neg", self)
+
+    def __abs__(self) -> Value:
+        return apply("abs", self)
+
+    def __and__(self, other: Value | int) -> Value:
+        return _bitwise("and", self, other)
+
+    def __or__(self, other: Value | int) -> Value:
+        return _bitwise("or", self, other)
+
+    def __xor__(self, other: Value | int) -> Value:
+        return _bitwise("xor", self, other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __invert__(self) -> Value:
+        return self ^ (True if self.type == "bool" else -1)
+
+    def __lshift__(self, bits: int) -> Value:
+        return _bitwise("shl", self, bits)
+
+    def __rshift__(self, bits: int) -> Value:
+        """An arithmetic shift: the sign bit fills in."""
+        return _bitwise("shr", self, bits)
+
+    def __lt__(self, other: Number) -> Value:
+        return apply("lt", self, other, result="bool")
+
+    def __gt__(self, other: Number) -> Value:
+        return apply("lt", other, self, result="bool")
+
+    def __le__(self, other: Number) -> Value:
+        return apply("le", self, other, result="bool")
+
+    def __ge__(self, other: Number) -> Value:
+        return apply("le", other, self, result="bool")
+
+    def __eq__(self, other: Number) -> Value:  # type: ignore[override]
+        return apply("eq", self, other, result="bool")
+
+    def __ne__(self, other: Number) -> Value:  # type: ignore[override]
+        return ~(self == other)
+
+
+_nodes: weakref.WeakValueDictionary[tuple[object, ...], Value] = weakref.WeakValueDictionary()
+
+
+def node(op: str, args: tuple[Value, ...], type: Type, level: Level, detail: Any = "") -> Value:
+    """Equal expressions are one object, so each is computed once."""
+    key = (op, *map(id, args), type, level, detail.hex() if isinstance(detail, float) else detail)
+    return _nodes.setdefault(key, Value(op, args, type, level, detail))
+
+
+def ordered(roots: Iterable[Value], is_given: Callable[[Value], bool] = lambda value: False) -> list[Value]:
+    """All that `roots` are computed from, operands before their uses. What `is_given` is listed, but not opened."""
+    done: dict[Value, None] = {}
+    waiting = list(roots)[::-1]
+    while waiting:
+        missing = [] if is_given(waiting[-1]) else [arg for arg in waiting[-1].args if arg not in done]
+        if missing:
+            waiting += missing[::-1]
+        else:
+            done[waiting.pop()] = None
+    return list(done)
+
+
+def column(name: str) -> Value:
+    """A run-time number, one for each tensor."""
+    return node("field", (), "f64", Level.TENSOR, name)
+
+
+def single(name: str) -> Value:
+    """A run-time number, one for the whole step."""
+    return node("field", (), "f64", Level.STEP, name)
+
+
+def _constant(x: object, type: Type, level: Level) -> Value:
+    if not isinstance(x, numbers.Real):
+        raise TypeError(f"a traced value can be combined with numbers and other traced values, not with {x!r:.80}")
+    number: float = bool(x) if type == "bool" else float(x)
+    if width := _WIDTHS.get(type):  # an integer may be written as an unsigned bit pattern
+        number = (math.trunc(x) + 2 ** (width - 1)) % 2**width - 2 ** (width - 1)
+    return node("constant", (), type, Level.UNIFORM if level.is_in_pass else Level.STEP, number)
+
+
+def lift(x: Number, type: Type, level: Level) -> Value:
+    """`x` as an operand of a `type` operation at `level`. What was computed earlier is read through a "given" node."""
+    if not isinstance(x, Value):
+        return _constant(x, type, level)
+    if x.type == "bool" and type != "bool":  # as in Python, a comparison counts as 0 or 1
+        x = where(x, 1, 0)
+    if x.op == "constant":
+        return _constant(x.detail, type, level)
+    if x.level.is_scalar and not level.is_scalar:
+        return node("given", (x,), type, min(level, Level.UNIFORM))
+    if level.is_in_pass and not x.level.is_in_pass:
+        return node("given", (x,), type, Level.BLOCK)
+    if x.type != type:
+        raise TypeError(f"cannot mix {x.type} and {type} without a cast")
+    return x
+
+
+def _level(*operands: Number) -> Level:
+    levels = {x.level for x in operands if isinstance(x, Value)}
+    level = max(levels, default=Level.STEP)
+    return Level.BLOCK if level is Level.UNIFORM and Level.ROW in levels else level
+
+
+def _type(*operands: Number) -> Type:
+    """That of the most often computed operand. A comparison stands for the type that it compares."""
+    leader = max((x for x in operands if isinstance(x, Value)), key=lambda x: x.level, default=None)
+    if leader is None:
+        return "f64"
+    return _type(*leader.args) if leader.type == "bool" else leader.type
+
+
+def apply(op: str, *operands: Number, result: Type | None = None) -> Value:
+    type, level = _type(*operands), _level(*operands)
+    return node(op, tuple(lift(x, type, level) for x in operands), result or type, level)
+
+
+def _bitwise(op: str, a: Value, b: Value | int) -> Value:
+    if a.type != "bool" and a.type not in _WIDTHS:
+        raise TypeError("`&`, `|`, `^` and `~` combine comparisons: put each comparison in parentheses")
+    if a.type != "bool":
+        return apply(op, a, b)
+    level = _level(a, b)
+    return node(op, (lift(a, "bool", level), _condition(b, level)), "bool", level)
+
+
+def _condition(x: Value | int, level: Level) -> Value:
+    if isinstance(x, Value) and x.type != "bool":
+        raise TypeError("a condition must be a comparison, such as `x != 0`")
+    return lift(x, "bool", level)
+
+
+def like(model: Value, x: Number) -> Value:
+    """The number or scalar `x`, in the type of `model`."""
+    return lift(x, model.type, model.level)
+
+
+def where(condition: Value | bool, yes: Number, no: Number) -> Value:
+    """`yes` where `condition` holds, and `no` elsewhere. Both are computed."""
+    level = _level(condition, yes, no)
+    # Where only the condition is computed in a pass, it decides the type.
+    sets_type = _level(yes, no).is_scalar and not level.is_scalar
+    type = _type(condition) if sets_type else _type(yes, no)
+    if all(isinstance(x, Value) and x.type == "bool" for x in (yes, no)):
+        type = "bool"
+    return node("where", (_condition(condition, level), lift(yes, type, level), lift(no, type, level)), type, level)
+
+
+def maximum(a: Number, b: Number) -> Value:
+    """The larger of two; `b` where either is NaN."""
+    return where(apply("lt", b, a, result="bool"), a, b)
+
+
+def minimum(a: Number, b: Number) -> Value:
+    """The smaller of two; `b` where either is NaN."""
+    return where(apply("lt", a, b, result="bool"), a, b)
+
+
+def clamp(x: Number, low: Number, high: Number) -> Value:
+    return minimum(maximum(x, low), high)
+
+
+def sign(x: Value) -> Value:
+    return where(x > 0, like(x, 1), where(x < 0, like(x, -1), 0))
+
+
+def sqrt(x: Number) -> Value:
+    return apply("sqrt", x)
+
+
+def exp(x: Number) -> Value:
+    return apply("exp", x)
+
+
+def log(x: Number) -> Value:
+    return apply("log", x)
+
+
+def cos(x: Number) -> Value:
+    return apply("cos", x)
+
+
+def floor(x: Number) -> Value:
+    return apply("floor", x)
+
+
+def power(x: Number, y: Number) -> Value:
+    """Small whole and half powers are products and roots. The rest go by way of the logarithm."""
+    if isinstance(x, Value) and isinstance(y, int | float) and 0 < abs(y) <= 8 and (2 * y) % 1 == 0:
+        product = functools.reduce(operator.mul, [x] * int(abs(y)) + ([sqrt(x)] if y % 1 else []))
+        return product if y > 0 else 1 / product
+    x, y = (z if isinstance(z, Value) else _constant(z, "f64", Level.STEP) for z in (x, y))
+    odd = y - 2 * floor(y / 2)
+    size = exp(y * log(abs(x)))
+    special = where(y == 0, 1, where(x == 0, size, size * where(odd == 0, 1, where(odd == 1, -1, math.nan))))
+    return where(x > 0, size, special)
+
+
+def cast(x: Value, type: Type) -> Value:
+    """A numeric conversion; a float becomes an integer by truncation."""
+    return x if x.type == type else apply("cast", x, result=type)
+
+
+def to_bits(x: Value) -> Value:
+    return apply("bitcast", x, result="i32")
+
+
+def from_bits(bits: Value) -> Value:
+    return apply("bitcast", bits, result="f32")
+
+
+def to_half(x: Value) -> Value:
+    """The bits of the fp16 number nearest to `x`, sign-extended as a load gives them."""
+    return apply("to_half", x, result="i32")
+
+
+def from_half(bits: Value) -> Value:
+    return apply("from_half", bits, result="f32")
+
+
+def element_index() -> Value:
+    """The element's place in its tensor, modulo 2³²."""
+    return node("index", (), "i32", Level.ELEMENT)
+
+
+def masked(x: Value) -> Value:
+    """`x`, with 0 in the lanes past the end of a row. Those lanes load zeros, but what is computed from them is not."""
+    return where(node("valid", (), "bool", Level.ELEMENT), x, 0)
+
+
+def block_max(x: Value) -> Value:
+    """The largest of a block's non-negative values."""
+    return node("block_max", (masked(x),), x.type, Level.BLOCK)
+
+
+def norm(x: Value) -> Value:
+    """The L2 norm over the whole tensor. What is computed from it takes a further pass."""
+    return sqrt(node("total", (x,), "f64", Level.TENSOR, "squares"))
+
+
+def across(kind: Literal["sum", "max"], x: Value) -> Value:
+    """The sum, or the largest, of a non-negative scalar over all tensors."""
+    return node("across", (lift(x, "f64", Level.TENSOR),), "f64", Level.STEP, kind)

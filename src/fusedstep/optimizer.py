@@ -1,0 +1,342 @@
+"""What all fusedstep optimizers share: the torch.optim.Optimizer interface, on top of the engine."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from fusedstep import backends, checks, internals, legacy, views
+from fusedstep.clip import Clip
+from fusedstep.compiler import passes
+from fusedstep.compiler.formats import moments, weights
+from fusedstep.compiler.rule import Rule
+from fusedstep.interrupts import Uninterrupted
+from fusedstep.options import SETTINGS, Group, GroupOptions, Settings
+from fusedstep.parallel import ranks
+from fusedstep.report import StepReport
+from fusedstep.spike_guard import SpikeGuard
+from fusedstep.state import checkpoint, progress
+from fusedstep.step.gradients import read_pairs
+from fusedstep.step.groups import Groups, Roster
+from fusedstep.step.replay import Engine, Scaling
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+class CommonKeywords(TypedDict, total=False):
+    clip: float | Clip | None
+    master_weights: str
+    state_format: str
+    seed: int
+    backend: str
+    stats: bool
+    spike_guard: SpikeGuard | None
+    max_skips: int | None
+    ema: float | None
+    norm_group: ProcessGroup | None
+
+
+class Keywords(CommonKeywords, total=False):
+    """What every optimizer takes besides its own arguments. docs/reference.md explains each."""
+
+    schedule: Callable[[int], float] | None
+
+
+_R = TypeVar("_R")
+
+_FORMATS = {"master_weights": "exact", "state_format": "fp32"}
+_SEE_OPTIMIZER = "as in the optimizer"
+# Keys that torch's schedulers leave in a group, and that would otherwise look like slips.
+_SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
+
+
+def own_arguments(scope: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's own options, from its `locals()` on entry, so that each is spelled once: in the signature."""
+    return {name: value for name, value in scope.items() if name not in ("self", "params", "keywords", "__class__")}
+
+
+class Optimizer(torch.optim.Optimizer):
+    """A subclass passes its own options as `defaults`, and implements `_rule`."""
+
+    _engine: Engine
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], keywords: Keywords) -> None:
+        given: dict[str, Any] = dict(keywords)
+        for key in given.keys() - {*SETTINGS, *_FORMATS}:
+            hint = checks.nearest(key, [*defaults, *SETTINGS, *_FORMATS])
+            raise TypeError(f"{type(self).__name__}() got an unexpected keyword {key!r}; did you mean {hint!r}?")
+        defaults = defaults | {key: given.pop(key, default) for key, default in _FORMATS.items()}
+        self._start(Settings(**given))
+        self._check_options(defaults)
+        super().__init__(params, defaults)
+        backends.require(self._engine.settings.backend, set())
+
+    def _start(self, settings: Settings) -> None:
+        self._engine = Engine(settings, Groups(type(self)._options, _read_rate))
+
+    @property
+    def state(self) -> defaultdict[torch.Tensor, Any]:
+        """As in torch, and free to edit."""
+        return self._engine.store.state
+
+    @state.setter
+    def state(self, state: defaultdict[torch.Tensor, Any]) -> None:
+        self._engine.store.replace(state=state)
+
+    # What a subclass says
+
+    @classmethod
+    def _rule(cls, group: Group) -> Rule:
+        """The rule that a parameter group asks for."""
+        raise NotImplementedError
+
+    @classmethod
+    def _options(cls, group: Group) -> GroupOptions:
+        if checks.flag("differentiable", group.get("differentiable") is not None and group["differentiable"]):
+            raise ValueError("differentiable=True is not supported: autograd cannot see into the kernels")
+        options = GroupOptions(
+            rule=cls._rule(group),
+            maximize=checks.flag("maximize", group.get("maximize", False)),
+            master_weights=checks.choice("master_weights", group["master_weights"], weights.MODES),
+            state_format=checks.choice("state_format", group["state_format"], moments.MODES),
+            is_embedding=checks.flag("is_embedding", group.get("is_embedding", False)),
+        )
+        if options.is_embedding and not passes.needs(options.static.rule).counts_rows:
+            raise ValueError(f"is_embedding=True works in Adam, AdamW and BertAdam, not in {cls.__name__}")
+        return options
+
+    @classmethod
+    def _migrate(cls, entry: dict[str, Any], group: dict[str, Any], param: torch.Tensor) -> dict[str, Any]:
+        """Rewrites a parameter's state as another program saved it."""
+        return entry
+
+    # Groups
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict) and progress.KEY in param_group:
+            param_group = dict(param_group)  # it is another optimizer's
+        groups = self.param_groups
+        self.param_groups = groups[:0]  # torch would refuse a shared parameter without naming it
+        try:
+            super().add_param_group(param_group)
+        finally:
+            self.param_groups = groups
+        named = {"param_names" in group for group in (*groups, param_group) if group["params"]}
+        if len(named) > 1:
+            raise ValueError("all optimizer param groups should be with/without names")
+        self._check_keys(param_group)
+        self._check_options(param_group)
+        if not {id(p) for group in groups for p in group["params"]}.isdisjoint(map(id, param_group["params"])):
+            Roster.of([*groups, param_group], {})
+        param_group[progress.KEY] = self._engine.store.follow(groups)
+        groups.append(param_group)
+
+    def _check_options(self, group: dict[str, Any]) -> GroupOptions:
+        reader = Group(group, self._engine.settings)
+        _read_rate(reader)
+        return self._options(reader)
+
+    def _check_keys(self, group: dict[str, Any]) -> None:
+        settings = self._engine.settings
+        known = {*self.defaults, *SETTINGS, "params", "param_names", "is_embedding", "maximize", progress.KEY}
+        for key, value in group.items():
+            if key in SETTINGS and (key not in self.defaults or callable(value)):
+                # ZeroRedundancyOptimizer puts the constructor's keywords into the groups, copies them back from
+                # here, and saves them. A process group cannot be saved, so a marker takes their place.
+                if value != _SEE_OPTIMIZER and getattr(Settings(**{key: value}), key) != getattr(settings, key):
+                    raise ValueError(f"{key}={value!r} cannot be set for one group: pass it to the optimizer")
+                if key in ("clip", "spike_guard") and settings.needs_global_norm and settings.norm_group is None:
+                    self._warn_of_local_norm()
+                group[key] = self.defaults.get(key, _SEE_OPTIMIZER)
+            elif key not in {*known, *_SCHEDULERS_KEYS} and (hint := checks.nearest(str(key), known, cutoff=0.8)):
+                warnings.warn(f"the group key {key!r} is not an option; did you mean {hint!r}?", stacklevel=4)
+
+    def _warn_of_local_norm(self) -> None:
+        if ranks.are_several():
+            message = "under ZeroRedundancyOptimizer each rank takes its own norm: pass norm_group= for the true one"
+            self._engine.warn_once("zero", message)
+
+    # Stepping
+
+    @property
+    def report(self) -> StepReport | None:
+        """The last step's report; None before the first."""
+        return self._engine.report
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Has GradScaler leave unscaling to the step. Lightning then refuses to clip, so only where needed."""
+        has_half = any(p.dtype is torch.float16 for group in self.param_groups for p in group["params"])
+        return has_half or self._engine.settings.clip is not None
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """As torch's, but hooks fire once when a subclass calls `super().step()`, and torch.compile stays outside."""
+        return internals.uncompiled(_between_hooks(func))
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """One update from the parameters' `.grad`, which it does not change. Returns what `closure` returned."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        # GradScaler sets these two for the length of the call.
+        scaling = Scaling(getattr(self, "grad_scale", None), 1.0, getattr(self, "found_inf", None))
+        self._engine.step(self.param_groups, None, scaling)
+        return loss
+
+    @internals.uncompiled
+    def apply_gradients(self, pairs: Iterable[Any]) -> StepReport:
+        """One update from `(gradient, parameter)` or `(gradient, (name, parameter))` pairs. `.grad` is not touched."""
+        engine = self._engine
+        with engine.lock:
+            given = read_pairs(pairs, engine.groups.read_roster(self.param_groups).by_id)
+            as_step([self], lambda: engine.step(self.param_groups, given, Scaling()))
+            assert engine.report is not None
+            return engine.report
+
+    # Other views of the weights
+
+    def master(self, param: torch.Tensor) -> torch.Tensor:
+        """A copy of the parameter's full-precision value: fp32, or the parameter's own dtype if that is wider."""
+        return views.master(self._engine, self.param_groups, param)
+
+    def predicted(self, steps: float) -> contextlib.AbstractContextManager[None]:
+        """Shows the weights as they are expected to be `steps` updates from now, and restores them on leaving."""
+        return views.predicted(self._engine, self.param_groups, steps, type(self).__name__)
+
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
+        """Shows the moving average that `ema=` keeps in place of the weights, and restores them on leaving."""
+        return views.averaged(self._engine, self.param_groups)
+
+    # Saving
+
+    def state_dict(self) -> dict[str, Any]:
+        engine = self._engine
+
+        def finish(_: object, saved: dict[str, Any]) -> None:
+            checkpoint.finish_saving(_as_owner(self), saved)
+
+        # Our format is made by a hook of its own, so that the user's hooks see the finished result.
+        with engine.lock, self.register_state_dict_post_hook(finish, prepend=True):
+            self._drop_strays()
+            return super().state_dict()
+
+    def _drop_strays(self) -> None:
+        """A tensor that has left the groups has no index to be saved under."""
+        listed = self._engine.groups.read_roster(self.param_groups).by_id
+        for param in [key for key in self.state if isinstance(key, torch.Tensor) and id(key) not in listed]:
+            del self.state[param]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copies a checkpoint of fusedstep's or of torch's. One that does not fit is refused, with nothing changed."""
+        prepare_loading(self, state_dict)()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """It names no internal class, so that any later release can open it."""
+        engine = self._engine
+        own = {"settings": {key: getattr(engine.settings, key) for key in SETTINGS}, "progress": engine.store.progress}
+        return {"defaults": self.defaults, "param_groups": self.param_groups, "state": self.state, "fusedstep": own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(legacy.optimizer(state))
+        if (
+            own := state.pop("fusedstep", None)
+        ) is not None:  # or torch's own load_state_dict was called on this object
+            self._start(Settings(**own["settings"]))
+            self._engine.store.replace(record=own["progress"])
+        if "state" in state:
+            self.state = state.pop("state")
+        super().__setstate__(state)
+
+
+def engine_of(optimizer: Optimizer) -> Engine:
+    """For the rest of fusedstep. It is no attribute, as that would be public."""
+    return optimizer._engine
+
+
+def _read_rate(group: Group) -> float:
+    return group.number("lr")
+
+
+def _as_owner(optimizer: Optimizer) -> checkpoint.Owner:
+    engine, groups = engine_of(optimizer), optimizer.param_groups
+    roster = engine.groups.read_roster(groups)
+    names = dict(zip(roster.by_id, roster.names, strict=True))
+    return checkpoint.Owner(
+        optimizer.defaults, groups, engine.store, names, optimizer._check_options, optimizer._migrate
+    )
+
+
+def prepare_loading(optimizer: Optimizer, saved: dict[str, Any]) -> Callable[[], None]:
+    """Checks and copies a checkpoint, and returns the function that installs it."""
+    engine, (before, after) = engine_of(optimizer), internals.load_hooks(optimizer)
+    for hook in before:
+        saved = dict(saved)
+        saved = hook(optimizer, saved) or saved
+    install = checkpoint.prepare_loading(_as_owner(optimizer), saved)
+
+    def finish() -> None:
+        with engine.lock, Uninterrupted():
+            install()
+            engine.forget_the_last_step()
+        for hook in after:
+            hook(optimizer)
+
+    return finish
+
+
+class _InHooks(threading.local):
+    """The engines whose step hooks this thread is between."""
+
+    def __init__(self) -> None:
+        self.engines: list[Engine] = []
+
+
+_in_hooks = _InHooks()
+
+
+def _between_hooks(func: Callable[..., _R]) -> Callable[..., _R]:
+    hooked = torch.optim.Optimizer.profile_hook_step(func)
+
+    @functools.wraps(func)
+    def once(self: Optimizer, *args: Any, **kwargs: Any) -> _R:
+        if not internals.is_watched(self) or engine_of(self) in _in_hooks.engines:
+            return func(self, *args, **kwargs)
+        outer = _in_hooks.engines
+        try:
+            _in_hooks.engines = [*outer, engine_of(self)]
+            return hooked(self, *args, **kwargs)
+        finally:
+            _in_hooks.engines = outer
+
+    return once
+
+
+def as_step(optimizers: Sequence[Optimizer], work: Callable[[], _R]) -> _R:
+    """Does `work` as if it were these optimizers' `step()`: between their hooks, and in their schedulers' sight."""
+    watched = []
+    for optimizer in optimizers:
+        internals.tell_schedulers(optimizer)
+        if internals.is_watched(optimizer) and engine_of(optimizer) not in _in_hooks.engines:
+            watched.append(optimizer)
+    if not watched:
+        return work()
+    with torch.autograd.profiler.record_function(f"Optimizer.step#{type(watched[0]).__name__}.step"):
+        for optimizer in watched:
+            for hook in internals.step_hooks(optimizer)[0]:
+                hook(optimizer, (optimizer,), {})
+        result = work()
+        for optimizer in reversed(watched):
+            for hook in internals.step_hooks(optimizer)[1]:
+                hook(optimizer, (optimizer,), {})
+    return result

@@ -1,0 +1,118 @@
+"""An optimizer's options, validated: those of the whole optimizer, and those of one group."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch.distributed as dist
+
+from fusedstep import backends, checks, clip
+from fusedstep.clip import NONE, Clip
+from fusedstep.compiler.rule import Rule, static
+from fusedstep.spike_guard import SpikeGuard
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keywords that every optimizer takes, and that hold for all of its groups."""
+
+    clip: Clip | None = None
+    schedule: Callable[[int], float] | None = None
+    seed: int = 0
+    backend: str = "auto"
+    stats: bool = False
+    spike_guard: SpikeGuard | None = None
+    max_skips: int | None = 100
+    ema: float | None = None
+    norm_group: dist.ProcessGroup | None = None
+
+    def __post_init__(self) -> None:
+        checked: dict[str, Any] = {"seed": checks.integer("seed", self.seed), "stats": checks.flag("stats", self.stats)}
+        if self.clip is not None and not isinstance(self.clip, Clip):
+            checked["clip"] = clip.GlobalNorm(self.clip)
+        if self.max_skips is not None:
+            checked["max_skips"] = checks.integer("max_skips", self.max_skips, low=1)
+        if self.ema is not None:
+            checked["ema"] = checks.number("ema", self.ema, high=1, below=True)
+        checks.choice("backend", self.backend, backends.NAMES)
+        if self.schedule is not None and (not callable(self.schedule) or isinstance(self.schedule, type)):
+            raise ValueError(f"invalid schedule: {self.schedule!r} (it must be a function from a step to a factor)")
+        if self.spike_guard is not None and not isinstance(self.spike_guard, SpikeGuard):
+            raise ValueError(f"invalid spike_guard: {self.spike_guard!r} (it must be a fusedstep.SpikeGuard)")
+        if self.norm_group is not None and not isinstance(self.norm_group, dist.ProcessGroup):
+            raise ValueError(f"invalid norm_group: {self.norm_group!r} (it must be a process group with this rank)")
+        vars(self).update(checked)
+
+    @cached_property
+    def clipping(self) -> Clip:
+        return self.clip or NONE
+
+    @property
+    def needs_global_norm(self) -> bool:
+        return self.clipping.uses_global_norm or self.spike_guard is not None
+
+    def factor(self, step: int) -> float:
+        if self.schedule is None:
+            return 1.0
+        return checks.number(f"schedule factor at step {step}", self.schedule(step))
+
+
+SETTINGS = tuple(field.name for field in dataclasses.fields(Settings))
+
+
+@dataclass(frozen=True)
+class GroupOptions:
+    """What one parameter group asks for, but for its rate."""
+
+    rule: Rule
+    maximize: bool = False
+    master_weights: str = "exact"
+    state_format: str = "fp32"
+    is_embedding: bool = False
+    tensor_limit: float | None = None  # the group's own per-tensor clipping
+
+    @cached_property
+    def static(self) -> GroupOptions:
+        """The part that decides which state is kept and which kernels run."""
+        return dataclasses.replace(self, rule=static(self.rule), tensor_limit=None)
+
+
+class Group:
+    """Reads a parameter group, and checks each value on the way. A group is read again whenever it has changed."""
+
+    def __init__(self, values: dict[str, Any], settings: Settings) -> None:
+        self.settings = settings
+        self.is_volatile = False  # a value has been read that can change while it stays the same object
+        self._values = values
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._values:
+            raise ValueError(f"the parameter group has no {key!r}")
+        return self.get(key)
+
+    def get(self, key: str, default: object = None) -> Any:
+        value = self._values.get(key, default)
+        parts = value if type(value) in (tuple, list) else [value]
+        self.is_volatile |= not all(isinstance(part, float | int | str | None) for part in parts)
+        return value
+
+    def number(self, key: str, **bounds: Any) -> float:
+        return checks.number(key, self[key], **bounds)
+
+    def nonzero(self, key: str) -> float | None:
+        """None for 0, which makes the option static, so that a rule can leave a term out."""
+        return self.number(key) or None
+
+    def flag(self, key: str) -> bool:
+        return checks.flag(key, self[key])
+
+    def betas(self) -> tuple[float, float]:
+        betas = self["betas"]
+        if not isinstance(betas, tuple | list) or len(betas) != 2:
+            raise ValueError(f"invalid betas: {betas!r} (it must be a pair of numbers)")
+        first, second = (checks.number(f"betas[{k}]", beta, high=1, below=True) for k, beta in enumerate(betas))
+        return first, second

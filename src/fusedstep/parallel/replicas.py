@@ -1,0 +1,118 @@
+"""How a Stepper's window gets from one rank to all, under DDP or FSDP2.
+
+Both average over ranks whatever they find in `.grad`. So a rank puts there its window's sum divided by the mean weight
+of a rank, and the average is the gradient of the joined batch.
+
+With accumulation, no backward sends anything. Each leaves a local gradient, which the Stepper takes into its own sums,
+and `send` reduces copies of those when the window closes. The wrapper thus holds nothing between two micro-batches,
+and nothing that happens there can matter. Without accumulation there are no sums, and the one backward sends its
+gradients as it goes, as it does in torch's own loop.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from fusedstep import devices
+from fusedstep.parallel import ranks, shards
+
+
+@dataclass(frozen=True, eq=False)
+class Joined:
+    """A window over all ranks. The tensors stay on the device."""
+
+    share: torch.Tensor  # 1 over the mean weight of a rank; 0 if there is nothing to apply
+    count: torch.Tensor
+    loss_totals: torch.Tensor  # Σ weight x loss, and Σ weight
+    present: torch.Tensor  # for each parameter, the ranks that may have a gradient
+
+
+Tally = tuple[float | torch.Tensor, float, float, int]
+"""A rank's Σ weight x loss, the weight that came with a loss, all its weight, and its count of micro-batches."""
+
+
+class Holders:
+    """Where backward leaves each parameter's gradient. In one process, that is the parameter's own `.grad`."""
+
+    def holder(self, param: torch.Tensor) -> torch.Tensor | None:
+        return param
+
+    def peek(self, params: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """The gradients that are there, by their parameter's `id`."""
+        return {id(param): gradient for param in params if (gradient := param.grad) is not None}
+
+    def clear(self, params: Sequence[torch.Tensor]) -> None:
+        for param in params:
+            param.grad = None
+
+    def recover(self) -> None:
+        """After a backward that raised."""
+
+
+class Replicas(Holders):
+    name: str
+    computes_in_half = False  # though the parameters that the optimizer sees may be fp32
+    groups: list[dist.ProcessGroup]
+
+    def hold_back(self) -> None:
+        """Call this before a backward that must leave its gradients local."""
+
+    def can_send_in_backward(self) -> bool:
+        raise NotImplementedError
+
+    def backward_and_send(self, loss: torch.Tensor, backward: Callable[[], None], joined: Joined) -> Joined:
+        """`backward` differentiates `loss`."""
+        raise NotImplementedError
+
+    def _catch_up(self) -> None:
+        """Stands in for the forward that a rank with an empty window did not run."""
+
+    def _reduce(
+        self, params: Sequence[torch.Tensor], gradients: Mapping[int, torch.Tensor | None], joined: Joined
+    ) -> Joined:
+        """Leaves the average of `gradients` in `.grad`. None stands for zeros."""
+        raise NotImplementedError
+
+    def join(self, tally: Tally, params: Sequence[torch.Tensor], present: Sequence[bool]) -> Joined:
+        """One small all-reduce a mesh dimension."""
+        device = ranks.device_for(self.groups[0], devices.for_verdict(shards.local(p).device for p in params))
+        message = devices.upload(np.array([0, *tally[1:], *present], np.float64), device)
+        message[0] = devices.move(tally[0], device) if isinstance(tally[0], torch.Tensor) else tally[0]
+        for group in self.groups:
+            dist.all_reduce(message, group=group)
+        weight, count = message[2:4]
+        share = torch.where(weight > 0, math.prod(group.size() for group in self.groups) / weight, 0)
+        return Joined(share, count, message[:2], message[4:])
+
+    def send(self, tally: Tally, params: Sequence[torch.Tensor], sums: Mapping[int, torch.Tensor]) -> Joined | None:
+        """Reduces a window. None if all ranks' are empty."""
+        if not tally[-1]:
+            self._catch_up()
+        present = [id(param) in sums for param in params]
+        joined = self.join(tally, params, present)
+        if not tally[-1] and joined.count == 0:
+            return None
+        wanted = [param.requires_grad or here for param, here in zip(params, present, strict=True)]
+        anywhere = present if present == wanted else joined.present.tolist()  # only reading them waits for the device
+        gradients = {
+            id(param): None
+            if (total := sums.get(id(param))) is None
+            else total * devices.move(joined.share, total.device)
+            for param, found in zip(params, anywhere, strict=True)
+            if found
+        }
+        joined = self._reduce(params, gradients, joined)
+        for param in params:
+            if id(param) not in gradients:
+                param.grad = None
+        return joined
+
+
+def as_gradient_of(holder: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.to(holder.device, getattr(holder, "grad_dtype", None) or holder.dtype)

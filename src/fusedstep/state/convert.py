@@ -1,0 +1,315 @@
+"""One parameter's state: checked, converted to the layout that it should have, and completed.
+
+State reaches a kernel only through here, whether it comes from a checkpoint, from an edit or from the last step.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, cast
+
+import torch
+
+from fusedstep import checks, devices, overlap
+from fusedstep.backends import base
+from fusedstep.backends.base import Operand
+from fusedstep.backends.eager.backend import run_once
+from fusedstep.compiler import passes
+from fusedstep.compiler.formats import floats, weights
+from fusedstep.compiler.formats.moments import Float, Int8, Kind, MomentFormat
+from fusedstep.compiler.passes import AVERAGE, COUNT, ROW_COUNTS
+from fusedstep.compiler.rule import Rule
+from fusedstep.compiler.values import BLOCK
+from fusedstep.parallel import shards
+from fusedstep.state import progress
+from fusedstep.state.layout import Layout, block_rows
+
+Entry: TypeAlias = dict[str, Any]
+
+_SCALES = "_scales"
+_SMALL = 16384  # elements: a saved array of up to this size is a copy
+_COUNT_DTYPES = (torch.int64, torch.int32, torch.float64, torch.float32)
+
+
+def export(entry: Entry, param: torch.Tensor) -> Entry:
+    """The saved form of an entry: one that torch's optimizers load, gloo gathers, and any number of ranks split."""
+    saved = dict(entry)
+    for key, value in entry.items():
+        if not isinstance(value, torch.Tensor):
+            continue
+        shard = shards.local(value)
+        if key == COUNT:
+            saved[key] = value.to(devices.CPU, torch.float64, copy=True)
+        elif value.dtype is torch.int16 and key in weights.MASTER_ARRAYS:
+            pairs = (
+                shard.contiguous().view(-1).as_strided((shard.numel(),), (1,)).view(torch.uint8).view(*shard.shape, 2)
+            )
+            saved[key] = shards.wrap(pairs, param, (*param.shape, 2))
+        elif str(key).endswith(_SCALES) and not _scales_follow_rows(param):
+            rows, columns = block_rows(shards.local(param))
+            repeated = shard.repeat_interleave(BLOCK, dim=1)[:rows, :columns]
+            saved[key] = shards.wrap(repeated.reshape(shards.local(param).shape).contiguous(), param)
+    return {key: value.clone() if _is_small(value) else value for key, value in saved.items()}
+
+
+def _is_small(value: object) -> bool:
+    return type(value) is torch.Tensor and value.numel() <= _SMALL
+
+
+def _scales_follow_rows(param: torch.Tensor) -> bool:
+    """Whether each shard's blocks are blocks of the whole tensor too. If not, each element saves its own scale."""
+    return param.dim() > 1 and shards.keeps_rows_whole(param)
+
+
+class Adopter:
+    """Builds a new entry from `source`, which it leaves as it is. With `copies`, the two share no memory.
+
+    Cells, such as the count, are put on `home`, where the step is decided.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        param: torch.Tensor,
+        source: Mapping[str, Any],
+        home: torch.device = devices.CPU,
+        copies: bool = False,
+    ) -> None:
+        if not isinstance(source, Mapping):
+            raise ValueError(f"the state of {name} is a {type(source).__name__}, not a dict")
+        self._name = name
+        self._param = param
+        self._weight = shards.local(param).detach()
+        self._source = {key: value for key, value in source.items() if value is not None}
+        self._home, self._copies = home, copies
+        self._entry: Entry = {}
+
+    def load(self, layout: Layout) -> Entry:
+        """What the source holds, and no more. Masters keep their format, as the weights may not be loaded yet."""
+        for moment in layout.moments:
+            self._moment(moment)
+        for key in layout.cells:
+            if key in self._source:
+                self._entry[key] = self._number(key)
+        self._master()
+        if AVERAGE in self._source:
+            self._keep(AVERAGE, self._take_float(AVERAGE), floats.arithmetic(self._param.dtype))
+        if ROW_COUNTS in self._source:
+            self._row_counts()
+        return self._entry | (copy.deepcopy(self._source) if self._copies else self._source)
+
+    def bind(self, rule: Rule, layout: Layout) -> Entry:
+        """All that a step needs."""
+        entry = self._entry = self.load(layout)
+        missing = [moment for moment in layout.moments if not moment.arrays().keys() <= entry.keys()]
+        if COUNT not in entry and len(missing) < len(layout.moments):
+            entry[COUNT] = self._cell(1, torch.int64)  # torch's SGD keeps no count
+        elif COUNT not in entry or (missing and len(missing) == len(layout.moments)):
+            entry[COUNT] = self._cell(0, torch.int64)  # a count is of the updates that the moments have seen
+            entry.pop(ROW_COUNTS, None)
+        initial = {moment.key: moment.initial for moment in rule.moments()}
+        for moment in missing:
+            self._create(moment, initial[moment.key])
+        for key in passes.cell_keys(rule):
+            if key not in entry:
+                entry[key] = self._cell(initial[key], torch.float64)
+        if layout.counts_rows and ROW_COUNTS not in entry:
+            counts = entry[COUNT].long().to(self._weight.device).reshape(1).repeat(len(self._weight))
+            entry[ROW_COUNTS] = shards.wrap(counts, self._param, self._param.shape[:1])
+        self._convert_master(layout.weights)
+        if layout.averages and AVERAGE not in entry:
+            entry[AVERAGE] = self._read_master()
+        return entry
+
+    def master(self) -> torch.Tensor:
+        self._master()
+        return self._read_master()
+
+    # Reading the source
+
+    def _error(self, key: str, problem: object) -> ValueError:
+        return ValueError(f"invalid state {key!r} of {self._name}: {problem}")
+
+    def _take(self, key: str, *shapes: Sequence[int]) -> torch.Tensor:
+        """This rank's part of an array that has one of `shapes`, or the parameter's."""
+        value = self._source.pop(key, None)
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+            raise self._error(key, "it is missing" if value is None else f"{type(value).__name__} is no dense tensor")
+        shapes = shapes or (self._param.shape,)
+        if all(tuple(value.shape) != tuple(shape) for shape in shapes):
+            raise self._error(key, f"it has shape {list(value.shape)}, not {list(shapes[0])}")
+        try:
+            shard = shards.unwrap(value, self._param)
+            overlap.check_storage("it", shard)
+        except ValueError as error:
+            raise self._error(key, error) from None
+        return shard.detach() if shard.requires_grad else shard
+
+    def _take_float(self, key: str) -> torch.Tensor:
+        value = self._take(key)
+        if value.is_complex() != self._param.is_complex() or value.dtype.to_real() not in floats.DTYPES:
+            raise self._error(key, f"it has dtype {value.dtype}, which does not suit a {self._param.dtype} parameter")
+        return value
+
+    def _expect(self, key: str, value: torch.Tensor, *dtypes: torch.dtype) -> torch.Tensor:
+        if value.dtype not in dtypes:
+            raise self._error(key, f"it has dtype {value.dtype}, not {dtypes[0]}")
+        return value
+
+    def _number(self, key: str) -> torch.Tensor:
+        """A tensor that can serve as a cell stays the same one, as the user may hold it or share it."""
+        value = self._source.pop(key)
+        dtypes = _COUNT_DTYPES if key == COUNT else (torch.float64,)
+        plain = type(value) is torch.Tensor and value.layout is torch.strided and value.numel() == 1
+        plain = plain and not (self._copies or value.is_neg() or value.is_inference() or value.requires_grad)
+        fits = plain and value.dtype in dtypes and value.device == self._home
+        try:
+            if plain:
+                overlap.check_storage("it", value)
+            if fits and not devices.is_host(value.device):
+                return cast(torch.Tensor, value)  # reading it would wait for the device
+            if key != COUNT and isinstance(value, torch.Tensor) and not value.is_floating_point():
+                raise ValueError(f"it has dtype {value.dtype}, not torch.float64")
+            number = progress.count(value) if key == COUNT else checks.number("value", value)
+        except ValueError as error:
+            raise self._error(key, error) from None
+        return value if fits else self._cell(number, dtypes[0])
+
+    def _cell(self, number: float, dtype: torch.dtype) -> torch.Tensor:
+        return torch.full((), number, dtype=dtype, device=self._home)
+
+    # Writing the entry
+
+    def _new(self, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_like(self._weight, dtype=dtype)
+
+    def _keep(self, key: str, value: torch.Tensor, dtype: torch.dtype, copies: bool | None = None) -> None:
+        """Stores `value`, laid out in memory as the weight is, so that a kernel can walk the two together."""
+        weight = self._weight
+        in_order = base.same_order(value, weight) if base.is_dense(weight) else base.is_dense(value)
+        plain = type(value) is torch.Tensor and not (value.is_neg() or value.is_conj() or value.is_inference())
+        fits = in_order and plain and (value.dtype, value.device) == (dtype, weight.device)
+        if not fits or (self._copies if copies is None else copies):
+            value = self._new(dtype).copy_(value)
+        self._entry[key] = shards.wrap(value, self._param)
+
+    def _keep_scales(self, key: str, scales: torch.Tensor) -> None:
+        if _scales_follow_rows(self._param):
+            scales = shards.wrap(scales, self._param, (len(self._param), scales.shape[1]))
+        self._entry[key] = scales
+
+    # Moments
+
+    def _moment(self, target: MomentFormat) -> None:
+        packed = Int8(target.key, target.kind)
+        if packed.arrays().keys() & self._source.keys():
+            if target.key in self._source:
+                raise self._error(target.key, "it is there both as numbers and as int8 codes")
+            source, arrays = self._take_int8(packed)
+            if source != target:
+                self._convert(source, arrays, target)
+                return
+            (codes_key, codes), (scales_key, scales) = arrays.items()
+            self._keep(codes_key, codes, torch.int8)
+            self._keep_scales(scales_key, scales.to(self._weight.device, copy=self._copies).contiguous())
+        elif target.key in self._source:
+            value = self._take_float(target.key)
+            if isinstance(target, Float):
+                self._keep(target.key, value, self._param.dtype if value.is_complex() else target.dtype)
+            else:
+                self._convert(Float(target.key, target.kind, value.dtype), {target.key: value}, target)
+
+    def _take_int8(self, packed: Int8) -> tuple[Int8, dict[str, torch.Tensor]]:
+        codes_key, scales_key = packed.arrays()
+        if self._param.is_complex():
+            raise self._error(codes_key, "a complex parameter has no int8 state")
+        codes = self._expect(codes_key, self._take(codes_key), torch.int8)
+        rows, columns = block_rows(self._weight)
+        blocks = (rows, -(-columns // BLOCK))
+        live = self._source.get(scales_key)
+        if _scales_follow_rows(self._param):
+            scales = self._take(scales_key, (len(self._param), blocks[1]), self._param.shape)
+        elif type(live) is torch.Tensor and live.shape == blocks and not self._copies:
+            scales = self._source.pop(scales_key)
+        else:
+            scales = self._take(scales_key)
+        self._expect(scales_key, scales, torch.float32, torch.float64)
+        scales = scales.float()
+        if scales.shape != blocks:  # one for each element: the blocks are ours again unless the shards have changed
+            each = scales.reshape(rows, columns)
+            if torch.equal(each, each[:, ::BLOCK].repeat_interleave(BLOCK, dim=1)[:, :columns]):
+                scales = each[:, ::BLOCK]
+            else:
+                packed = dataclasses.replace(packed, per_block=False)
+        return packed, {codes_key: codes, scales_key: scales}
+
+    def _convert(self, source: MomentFormat, arrays: dict[str, torch.Tensor], target: MomentFormat) -> None:
+        """Converts a part at a time, so that no fp32 copy of the whole is made."""
+        rows, columns = block_rows(self._weight)
+        renamed = dataclasses.replace(source, key="source")
+        device = self._weight.device
+        arrays = {new: arrays[old].to(device) for old, new in zip(source.arrays(), renamed.arrays(), strict=True)}
+        for key, array in target.arrays().items():
+            if array.per == "block":
+                arrays[key] = torch.empty(rows, -(-columns // BLOCK), dtype=array.dtype, device=device)
+                self._keep_scales(key, arrays[key])
+            else:
+                arrays[key] = self._new(array.dtype)
+                self._keep(key, arrays[key], array.dtype, copies=False)
+        run_once(passes.convert_moment(renamed, target), Operand.of(0, rows, columns, arrays))
+
+    def _create(self, target: MomentFormat, initial: float) -> None:
+        if isinstance(target, Float):
+            if self._param.is_complex():
+                self._keep(target.key, torch.full_like(self._weight, complex(initial, initial)), self._param.dtype)
+            else:
+                self._keep(target.key, self._new(target.dtype).fill_(initial), target.dtype)
+            return
+        constant = torch.full((), initial, dtype=torch.float32, device=self._weight.device).expand_as(self._weight)
+        self._convert(Float(target.key, Kind.SIGNED, torch.float32), {target.key: constant}, target)
+
+    def _row_counts(self) -> None:
+        counts = self._expect(ROW_COUNTS, self._take(ROW_COUNTS, self._param.shape[:1]), torch.int64, torch.int32)
+        if (self._copies or counts.is_cpu) and bool((counts < 0).any()):
+            raise self._error(ROW_COUNTS, "it has a negative count")
+        counts = counts.to(self._weight.device, torch.int64, copy=self._copies).contiguous()
+        self._entry[ROW_COUNTS] = shards.wrap(counts, self._param, self._param.shape[:1])
+
+    # Masters
+
+    def _master(self) -> None:
+        for key, array in weights.MASTER_ARRAYS.items():
+            if key not in self._source:
+                continue
+            if array.dtype is torch.int16 and getattr(self._source[key], "dtype", None) is torch.uint8:
+                pairs = self._take(key, (*self._param.shape, 2))
+                value = pairs.clone(memory_format=torch.contiguous_format).view(-1).view(torch.int16)
+                self._keep(key, value.view(self._weight.shape), array.dtype, copies=False)
+            else:
+                self._keep(key, self._expect(key, self._take(key), array.dtype), array.dtype)
+
+    def _found_master(self) -> tuple[weights.WeightFormat, dict[str, torch.Tensor]]:
+        """The format that the entry holds a master in for the weight's present dtype, and its arrays."""
+        formats = (weights.choose(self._param.dtype.to_real(), mode) for mode in weights.MODES)
+        found = next(format for format in formats if format.arrays().keys() <= self._entry.keys())
+        arrays = {key: shards.real(self._entry[key]) for key in found.arrays()}
+        return found, arrays | {weights.WEIGHT: shards.real(self._weight)}
+
+    def _convert_master(self, target: weights.WeightFormat) -> None:
+        source, arrays = self._found_master()
+        if source != target and target.arrays():
+            for key, array in target.arrays().items():
+                arrays[key] = self._new(array.dtype)
+                self._keep(key, arrays[key], array.dtype)
+            run_once(passes.convert_master(source, target), Operand.of(0, 1, self._weight.numel(), arrays))
+        for key in weights.MASTER_ARRAYS.keys() - target.arrays().keys():
+            self._entry.pop(key, None)
+
+    def _read_master(self) -> torch.Tensor:
+        source, arrays = self._found_master()
+        result = self._new(floats.arithmetic(self._param.dtype))
+        arrays[passes.RESULT] = shards.real(result)
+        run_once(passes.read_master(source), Operand.of(0, 1, arrays[passes.RESULT].numel(), arrays))
+        return shards.wrap(result, self._param)

@@ -1,0 +1,89 @@
+"""Which state a parameter needs, and in which formats."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from fusedstep import overlap
+from fusedstep.backends.base import Operand
+from fusedstep.compiler import passes
+from fusedstep.compiler.formats import floats, weights
+from fusedstep.compiler.formats.moments import Float, Int8, MomentFormat
+from fusedstep.compiler.passes import AVERAGE, COUNT, ROW_COUNTS
+from fusedstep.compiler.rule import Moment
+from fusedstep.options import GroupOptions
+from fusedstep.parallel import shards
+
+_SMALL = 4096  # elements: below this, int8 would save next to nothing
+_NARROW = 16  # columns: below this, a scale for each row costs about what bf16 does
+
+
+@dataclass(frozen=True)
+class Layout:
+    weights: weights.WeightFormat
+    moments: tuple[MomentFormat, ...]
+    cells: tuple[str, ...]
+    averages: bool
+    by_row: bool  # an embedding, or a sparse gradient, or a tensor whose rows have been counted before
+    counts_rows: bool
+
+    @classmethod
+    def of(cls, param: torch.Tensor, options: GroupOptions, averages: bool, is_sparse: bool, entry: Any) -> Layout:
+        rule, has_counts = options.static.rule, isinstance(entry, Mapping) and entry.get(ROW_COUNTS) is not None
+        by_row = (is_sparse or has_counts or options.is_embedding) and param.dim() > 0
+        moments = tuple(
+            _moment_format(moment, param, options.state_format, by_row)
+            for moment in rule.moments()
+            if moment.per == "element"
+        )
+        format = weights.choose(param.dtype.to_real(), options.master_weights)
+        counts_rows = by_row and (has_counts or passes.needs(rule).counts_rows)
+        return cls(format, moments, (COUNT, *passes.cell_keys(rule)), averages, by_row, counts_rows)
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """Of all the state that a step reads and writes."""
+        keys = [*self.cells, *self.weights.arrays(), *(key for moment in self.moments for key in moment.arrays())]
+        return keys + [AVERAGE] * self.averages + [ROW_COUNTS] * self.counts_rows
+
+    def operand(self, place: int, param: torch.Tensor, entry: Mapping[str, torch.Tensor]) -> Operand:
+        weight = shards.real(param)
+        arrays = {weights.WEIGHT: weight} | {key: shards.real(entry[key]) for key in self.keys}
+        rows, columns = (len(weight), math.prod(weight.shape[1:])) if self.by_row else block_rows(weight)
+        return Operand.of(place, rows, columns, arrays)
+
+
+def block_rows(tensor: torch.Tensor) -> tuple[int, int]:
+    """The rows and columns within which int8 blocks lie. A vector is one row."""
+    return (len(tensor), math.prod(tensor.shape[1:])) if tensor.dim() > 1 else (1, tensor.numel())
+
+
+def _moment_format(moment: Moment, param: torch.Tensor, mode: str, by_row: bool) -> MomentFormat:
+    """This depends on the whole parameter's shape and not on a shard's, so all ranks agree."""
+    full = floats.arithmetic(param.dtype.to_real())
+    if mode == "fp32" or moment.exact or full is torch.float64 or param.is_complex():
+        return Float(moment.key, moment.kind, full)
+    if mode == "int8" and param.numel() < _SMALL:
+        return Float(moment.key, moment.kind, full)
+    if mode == "bf16" or block_rows(param)[1] < _NARROW or (by_row and param.dim() == 1):
+        return Float(moment.key, moment.kind, torch.bfloat16)
+    return Int8(moment.key, moment.kind)
+
+
+def check_weight(name: str, param: torch.Tensor) -> None:
+    weight = shards.local(param)
+    if weight.dtype not in (*floats.DTYPES, torch.complex64, torch.complex128):
+        raise ValueError(f"{name} has dtype {weight.dtype}, which cannot be trained")
+    if weight.layout is not torch.strided or weight.is_nested:
+        raise ValueError(f"{name} has layout {weight.layout}; only dense parameters can be trained")
+    if weight.is_neg() or weight.is_conj():
+        raise ValueError(f"{name} is a lazily negated or conjugated view: call resolve_neg() or resolve_conj() on it")
+    if weight.is_inference():
+        raise ValueError(f"{name} was made in inference mode, so it cannot be trained: clone it")
+    overlap.check_storage(name, weight)

@@ -1,0 +1,69 @@
+"""All that an optimizer remembers: each parameter's state, and its own progress."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fusedstep.state import progress
+from fusedstep.state.progress import Progress
+
+
+class Store:
+    """On a GPU the host learns a verdict after the step has returned. Any look at the store books that step first."""
+
+    def __init__(self, seed: int) -> None:
+        self._state: defaultdict[Any, Any] = defaultdict(dict)
+        self._progress = progress.start(seed)
+        self._book: Callable[[], object] | None = None
+        self._created: dict[int, torch.Tensor] = {}
+
+    @property
+    def state(self) -> defaultdict[Any, Any]:
+        if self._book is not None:
+            self._settle()
+        return self._state
+
+    @property
+    def progress(self) -> Progress:
+        if self._book is not None:
+            self._settle()
+        return self._progress
+
+    def _settle(self) -> None:
+        assert self._book is not None
+        self._book()
+        self._book = None
+
+    def expect(self, book: Callable[[], object]) -> None:
+        """`book` waits for a step's verdict, and enters it in the store."""
+        self._book = book
+
+    def replace(self, state: defaultdict[Any, Any] | None = None, record: Progress | None = None) -> None:
+        self._state = self.state if state is None else state
+        self._progress = self.progress if record is None else record
+
+    def follow(self, groups: Sequence[Mapping[str, Any]]) -> Progress:
+        """The progress, which a wrapper may have loaded straight into the groups."""
+        own = self.progress
+        found = groups[0].get(progress.KEY, own) if groups else own
+        if found is not own:
+            progress.read(found)
+            self._progress = found
+        return self._progress
+
+    def note_created(self, params: dict[int, torch.Tensor]) -> None:
+        """These, by place, were given state for a step that may yet be skipped."""
+        self._created |= params
+
+    def take_created(self) -> dict[int, torch.Tensor]:
+        created, self._created = self._created, {}
+        return created
+
+    def retract(self, params: Iterable[torch.Tensor]) -> None:
+        """Takes back the state that was made for an update which did not happen."""
+        for param in params:
+            self._state.pop(param, None)

@@ -1,0 +1,55 @@
+"""The fields of a plan: one buffer that the host writes, one that it reads, and those that only programs see."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from fusedstep import devices
+
+
+class Board:
+    """It keeps nothing from one step to the next but inputs that have not changed."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.device = device
+        self.is_host = devices.is_host(device)
+        self._size = max(size, 1)
+        self._fields: dict[str, torch.Tensor] = {}
+
+    def field(self, name: str) -> torch.Tensor:
+        if name not in self._fields:
+            with devices.outside_autograd():
+                self._fields[name] = torch.zeros(self._size, dtype=torch.float64, device=self.device)
+        return self._fields[name]
+
+    def buffer(self, singles: Sequence[str], columns: Sequence[str]) -> Buffer:
+        """New fields that lie side by side, so that one copy moves them all."""
+        sizes = dict.fromkeys(singles, 1) | dict.fromkeys(columns, self._size)
+        tensor = torch.zeros(sum(sizes.values()), dtype=torch.float64, device=self.device)
+        self._fields.update(zip(sizes, tensor.split(list(sizes.values())), strict=True))
+        return Buffer(tensor, len(singles), columns, self.is_host)
+
+
+class Buffer:
+    """`columns` are the host's side. On the host itself they are the fields, and nothing is copied."""
+
+    def __init__(self, tensor: torch.Tensor, singles: int, columns: Sequence[str], is_host: bool) -> None:
+        self._tensor = None if is_host else tensor
+        self._host = tensor.numpy() if is_host else np.zeros(len(tensor))
+        self._bytes, self._singles = self._host.data, struct.Struct(f"{singles}d")
+        self.columns = dict(zip(columns, self._host[singles:].reshape(len(columns), -1), strict=True))
+
+    def send(self, *singles: float) -> None:
+        self._singles.pack_into(self._bytes, 0, *singles)
+        if self._tensor is not None:
+            # Each upload has its own pinned block, which torch's allocator holds back until the copy is done.
+            staged = torch.from_numpy(self._host)
+            self._tensor.copy_(staged.pin_memory() if self._tensor.is_cuda else staged, non_blocking=True)
+
+    def fetch(self) -> bytes | devices.Readback:
+        """A copy, which on a device is still on its way."""
+        return self._bytes.tobytes() if self._tensor is None else devices.Readback(self._tensor)

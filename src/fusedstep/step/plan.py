@@ -1,0 +1,240 @@
+"""A plan: checked tensors, buffers, and the recorded launches of a step.
+
+Checking and recording are slow, so a plan is kept for as long as its guards hold. A tensor that has no gradient at one
+step stays in the plan, and its launches leave it out. A new plan takes over all slots that still hold.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fusedstep import backends, devices, overlap
+from fusedstep.backends.base import Launch
+from fusedstep.compiler import passes, rule
+from fusedstep.compiler.programs import GRADIENT
+from fusedstep.options import GroupOptions, Settings
+from fusedstep.parallel import ranks, shards
+from fusedstep.state.convert import Entry
+from fusedstep.step import decide, report
+from fusedstep.step.board import Board
+from fusedstep.step.gradients import Gradients
+from fusedstep.step.groups import Groups
+from fusedstep.step.guards import Guards
+from fusedstep.step.launches import Batch, Recorder
+from fusedstep.step.slot import Slot
+
+SINGLES = (
+    *("loss_scale", "divisor", "overflowed", "has_weight", "joint_limit"),
+    *("step", "seed_high", "seed_low", "last_norm", "spike_threshold", "may_be_template", "limit", "decay"),
+)
+"""What the host tells each step."""
+
+
+class Mode(NamedTuple):
+    """What a Stepper asks of a step. `decide.Policy` explains the first three."""
+
+    over_optimizers: bool = False
+    clips_jointly: bool = False
+    by_tensor: bool = False
+    updates: bool = True  # if not, the plan only measures and decides, for an optimizer that is not ours
+
+
+class Plan:
+    def __init__(
+        self,
+        groups: Groups,
+        settings: Settings,
+        mode: Mode,
+        state: MutableMapping[Any, Any],
+        gradients: Gradients,
+        previous: Plan | None,
+    ) -> None:
+        """Checks and compiles everything first, and only then puts new state into the optimizer."""
+        self._roster, self._statics, self._settings, self._mode = groups.roster, groups.statics, settings, mode
+        self._threads = torch.get_num_threads()
+        self._guards: Guards | None = None
+        self._options: list[GroupOptions] | None = None  # those that the input columns have
+        self._group_of = np.array(self._roster.groups or [0])
+        self.backends: frozenset[str] = frozenset()  # of the tensors with gradients
+
+        staged = self._make_slots(groups, state, gradients, previous)
+        self._check_overlaps(gradients, lambda slot: staged.get(slot.place) or state.get(slot.param, {}))
+        self._make_board(groups)
+        self._record()
+        self.created = [self.slots[place] for place in staged if not state.get(self.slots[place].param)]
+        for place, entry in staged.items():
+            live = state.setdefault(self.slots[place].param, {})
+            live.clear()
+            live.update(entry)
+
+    # Checking
+
+    def _make_slots(
+        self, groups: Groups, state: Mapping[Any, Any], gradients: Gradients, previous: Plan | None
+    ) -> dict[int, Entry]:
+        """Returns the state of the new slots, as it must be."""
+        roster, found = self._roster, gradients.by_place()
+        kept = previous.lend(groups, self._settings, self._mode) if previous else {}
+        if not kept:
+            for name, param in zip(roster.names, roster.params, strict=True):
+                shards.check_supported(name, param)
+        kept = {
+            place: slot
+            for place, slot in kept.items()
+            if place not in found or slot.holds(state.get(slot.param), found[place], place in gradients.rows)
+        }
+        used = {slot.device for slot in kept.values()} | {
+            shards.local(roster.params[i]).device for i in found.keys() - kept
+        }
+        backends.require(self._settings.backend, used)
+        self.device = devices.for_verdict(used or {shards.local(param).device for param in roster.params})
+        self.slots: dict[int, Slot] = kept if previous and previous.device == self.device else {}
+
+        staged = {}
+        taken = {slot.operand.addresses.get(passes.COUNT) for place, slot in self.slots.items() if place in found}
+        for place in sorted(found.keys() - self.slots.keys()):
+            param, options = roster.params[place], groups.options[roster.groups[place]]
+            slot = self.slots[place] = Slot(place, roster.names[place], param, found[place], place in gradients.rows)
+            if self._mode.updates:
+                source = _with_own_count(state.get(param, {}), taken)
+                staged[place] = slot.adopt(source, found[place], options, self._settings, self.device)
+        self.slots = dict(sorted(self.slots.items()))
+        return staged
+
+    def lend(self, groups: Groups, settings: Settings, mode: Mode) -> dict[int, Slot]:
+        """The slots that were made for the same parameters and options."""
+        if groups.roster is not self._roster or settings is not self._settings or mode.updates != self._mode.updates:
+            return {}
+        same = [new == old for new, old in zip(groups.statics, self._statics, strict=False)]
+        return {place: slot for place, slot in self.slots.items() if same[self._roster.groups[place]]}
+
+    def _check_overlaps(self, gradients: Gradients, entry_of: Any) -> None:
+        slots = [self.slots[place] for place in gradients.places]
+        if overlap.Ranges([span for slot in slots for span in slot.spans]).may_overlap_each_other():
+            overlap.check_disjoint(named for slot in slots for named in slot.labelled(entry_of(slot)))
+
+    def admit(
+        self, groups: Groups, settings: Settings, mode: Mode, state: Mapping[Any, Any], gradients: Gradients
+    ) -> bool:
+        """Checks this step's tensors, and writes its input columns. False if the plan no longer holds."""
+        if groups.roster is not self._roster or groups.statics is not self._statics or settings is not self._settings:
+            return False
+        if mode != self._mode or torch.get_num_threads() != self._threads:
+            return False
+        written = None if self._guards is None else self._guards.check(state, gradients)
+        if written is None:
+            guards = self._new_guards(state, gradients)
+            if guards is None or (written := guards.check(state, gradients)) is None:
+                return False
+        if groups.options is not self._options:
+            self._write_options(groups.options)
+        self.tensors.hold(state, gradients, written)
+        return True
+
+    def _new_guards(self, state: Mapping[Any, Any], gradients: Gradients) -> Guards | None:
+        gradients.normalise()
+        slots = []
+        for place, gradient in gradients.by_place().items():
+            slot = self.slots.get(place)
+            if slot is None or not slot.holds(state.get(slot.param), gradient, place in gradients.rows):
+                return None
+            slots.append(slot)
+        self._check_overlaps(gradients, lambda slot: state.get(slot.param, {}))
+        self._guards = Guards(slots, state, gradients, self._roster.is_plain, self._addresses)
+        self.inputs.columns["present"][: len(gradients.present)] = gradients.present
+        self.backends = frozenset(name for slot in slots for name in self._backends[slot.place])
+        return self._guards
+
+    # The buffers
+
+    def _make_board(self, groups: Groups) -> None:
+        self.board = Board(len(self._roster.params), self.device)
+        own = dict.fromkeys(name for options in groups.statics for name in rule.inputs(options.rule))
+        self.inputs = self.board.buffer(SINGLES, [GRADIENT, "present", "lr", "tensor_limit", *own])
+        self.verdict = self.board.buffer(report.Head._fields, report.COLUMNS)
+        self.stats = self.board.buffer((), report.STATS) if self._settings.stats else None
+        self._addresses = self.inputs.columns[GRADIENT].view(np.int64)
+
+        fixed, places = self.board.buffer((), ["place", "first_element", "ceiling"]), list(self.slots)
+        fixed.columns["ceiling"][:] = math.inf
+        fixed.columns["place"][places] = places
+        fixed.columns["first_element"][places] = [slot.first_element for slot in self.slots.values()]
+        fixed.columns["ceiling"][places] = [slot.ceiling for slot in self.slots.values()]
+        fixed.send()
+
+    def _write_options(self, options: list[GroupOptions]) -> None:
+        values = [rule.inputs(each.rule) | {"tensor_limit": each.tensor_limit or math.inf} for each in options]
+        for name in set().union(*values):
+            self.write_by_group(name, [each.get(name, 0) for each in values])
+        self._options = options
+
+    def write_by_group(self, name: str, values: list[float]) -> None:
+        column = self.inputs.columns[name]
+        column.fill(values[0]) if len(values) == 1 else np.array(values or [0.0]).take(self._group_of, out=column)
+
+    # Recording
+
+    def _record(self) -> None:
+        """`judging` has a list of launches before each exchange with other optimizers, and one after the last."""
+        settings, mode = self._settings, self._mode
+        mesh = ranks.Mesh([] if self._roster.is_plain else self._roster.params, self.device)
+        recorder = Recorder(self.board, mesh, settings.backend, settings.norm_group)
+        p, slots = settings.clipping.order, list(self.slots.values())
+
+        def measure(slot: Slot) -> Any:
+            return passes.measure(slot.gradient.dtype, devices.sum_type(slot.device), p)
+
+        self.judging: list[list[Launch]] = [recorder.passes(Batch.sort(slots, measure))]
+        self.exchanges: list[decide.Exchange] = []
+        over_ranks = settings.norm_group is not None
+        policy = decide.Policy(
+            type(settings.clipping), p, bool(mesh), over_ranks, mode.over_optimizers, mode.clips_jointly, mode.by_tensor
+        )
+        for stage in decide.decide(policy):
+            if not isinstance(stage, decide.Exchange):
+                self.judging[-1].append(recorder.for_all(stage))
+            elif stage.among != "optimizers":
+                self.judging[-1].append(recorder.exchange(stage))
+            else:
+                self.exchanges.append(stage)
+                self.judging.append([])
+
+        self.updating: list[Launch] = []
+        if mode.updates:
+            self.updating += recorder.passes(Batch.sort(slots, lambda slot: slot.rounds), self._totals_to_join(mesh))
+        if mode.updates and settings.stats:
+            self.updating += recorder.passes(Batch.sort(slots, _weigh))
+            self.updating += (
+                [recorder.exchange(decide.Exchange("mesh", dict.fromkeys(report.STATS, 1)))] if mesh else []
+            )
+        self._backends, self.tensors = recorder.backends, recorder.tensors
+
+    def _totals_to_join(self, mesh: ranks.Mesh) -> list[decide.Exchange]:
+        """One for each early round of a rule. All ranks must take part in these, whichever gradients they have."""
+        rounds: list[dict[str, float]] = []
+        for static in set(self._statics) if mesh else ():
+            for k, totals in enumerate(passes.early_totals(static.rule, self._settings.clipping.clamps)):
+                rounds += [{}] * (k == len(rounds))
+                rounds[k] |= dict.fromkeys(totals, 1)
+        return [decide.Exchange("mesh", dict(sorted(orders.items()))) for orders in rounds]
+
+
+def _weigh(slot: Slot) -> Any:
+    assert slot.recipe is not None
+    return passes.weigh(slot.recipe.weights, slot.recipe.sums, slot.is_sparse)
+
+
+def _with_own_count(entry: Any, taken: set[int | None]) -> Any:
+    """Parameters that were given one count between them each get their own, as each advances it."""
+    count = entry.get(passes.COUNT) if isinstance(entry, Mapping) else None
+    if type(count) is not torch.Tensor or count.layout is not torch.strided:
+        return entry
+    if count.data_ptr() in taken:
+        return {**entry, passes.COUNT: count.clone()}
+    taken.add(count.data_ptr())
+    return entry

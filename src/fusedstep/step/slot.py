@@ -1,0 +1,123 @@
+"""One tensor's part of a plan: what was checked of it, and the programs that update it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fusedstep import backends, devices, overlap
+from fusedstep.backends.base import Operand, is_dense
+from fusedstep.compiler import passes
+from fusedstep.compiler.formats import floats
+from fusedstep.compiler.formats.weights import WEIGHT
+from fusedstep.compiler.programs import GRADIENT
+from fusedstep.options import GroupOptions, Settings
+from fusedstep.parallel import shards
+from fusedstep.scan import Look, fingerprint
+from fusedstep.state.convert import Adopter, Entry
+from fusedstep.state.layout import Layout, check_weight
+from fusedstep.step.gradients import check_pair
+
+
+def look_of(gradient: torch.Tensor, is_sparse: bool) -> Look:
+    """A sparse gradient's rows are contiguous, and their number may change."""
+    return Look(gradient.dtype, gradient.device, gradient.shape[1:], None, False) if is_sparse else Look.of(gradient)
+
+
+class Slot:
+    """It holds no state, so state that is deleted or moved to another device frees its memory at once.
+
+    Making one checks the tensor and its gradient. `adopt` then completes it, unless the optimizer only measures.
+    """
+
+    def __init__(self, place: int, name: str, param: torch.Tensor, gradient: torch.Tensor, is_sparse: bool) -> None:
+        check_weight(name, param)
+        weight = shards.real(param)
+        if not is_sparse:  # or it was checked when it was cut into rows
+            check_pair(name, gradient, weight)
+        overlap.check_storage(f"the gradient of {name}", gradient)
+        self.place, self.name, self.param, self.device, self.is_sparse = place, name, param, weight.device, is_sparse
+        self.gradient = look_of(gradient, is_sparse)
+        self.ceiling = torch.finfo(floats.arithmetic(weight.dtype)).max  # for the gradient's elements
+        self.first_element = shards.first_element(param)
+        self.layout: Layout | None = None
+        self.recipe: passes.Recipe | None = None
+        self.keys: list[object] = []  # of the state, the user's own included
+        self.operand = Operand(place, 1, weight.numel(), {}, {})
+        self.spans: list[tuple[int, int]] = []
+        self.on_kernels = is_dense(gradient) and not gradient.is_neg() and not is_sparse
+        self._seen = fingerprint(self.watched({}))
+
+    def adopt(
+        self,
+        source: Mapping[str, Any],
+        gradient: torch.Tensor,
+        options: GroupOptions,
+        settings: Settings,
+        home: torch.device,
+    ) -> Entry:
+        """Returns the state as the step needs it, with its cells on `home`. It leaves `source` as it is."""
+        name, param, static = self.name, self.param, options.static
+        if self.is_sparse and not static.rule.sparse:
+            raise ValueError(f"the gradient of {name} is sparse, which this optimizer does not take")
+        layout = self.layout = Layout.of(param, static, settings.ema is not None, self.is_sparse, source)
+        if layout.by_row and not shards.keeps_rows_whole(param):
+            raise ValueError(f"{name} is updated row by row, so it can be sharded along dimension 0 only")
+        entry = Adopter(name, param, source, home).bind(options.rule, layout)
+        recipe = self.recipe = passes.Recipe(
+            rule=static.rule,
+            weights=layout.weights,
+            moments=layout.moments,
+            gradient=gradient.dtype,
+            count=entry[passes.COUNT].dtype,
+            sums=devices.sum_type(self.device),
+            maximize=static.maximize,
+            clamps=settings.clipping.clamps,
+            averages=layout.averages,
+            stats=settings.stats,
+            sparse=self.is_sparse,
+            counts_rows=layout.counts_rows,
+            moves_touched_rows=layout.by_row and static.is_embedding,
+        )
+        self.rounds = passes.update(recipe)
+        if passes.needs(static.rule).squares:
+            self.ceiling = 0.99 * self.ceiling**0.5
+        operand = layout.operand(self.place, param, entry)
+        for label, array in self.labelled(entry):
+            overlap.check_elements(label, array)
+        programs = [each.program for each in self.rounds if each.program]
+        self.on_kernels = all(backends.takes(program, operand, gradient, self.is_sparse) for program in programs)
+        self.keys, self.operand = list(entry), operand.bare()
+        self.spans = [overlap.span(array) for array in operand.arrays.values() if array.numel()]
+        self._seen = fingerprint(self.watched(entry))
+        return entry
+
+    def watched(self, entry: Mapping[Any, Any]) -> list[torch.Tensor]:
+        """The weight and the state that a step reads and writes."""
+        return [
+            shards.local(self.param),
+            *(shards.local(entry[key]) for key in (self.layout.keys if self.layout else ())),
+        ]
+
+    def labelled(self, entry: Mapping[Any, Any]) -> list[tuple[str, torch.Tensor]]:
+        arrays = self.layout.operand(self.place, self.param, entry).arrays if self.layout else {}
+        return [(self.name if key == WEIGHT else f"{key!r} of {self.name}", array) for key, array in arrays.items()]
+
+    def holds(self, entry: Any, gradient: torch.Tensor, is_sparse: bool) -> bool:
+        """Whether all is still as it was when it was checked."""
+        try:
+            if look_of(gradient, is_sparse) != self.gradient or (self.layout and list(entry) != self.keys):
+                return False
+            return fingerprint(self.watched(entry)) == self._seen
+        except (TypeError, AttributeError, RuntimeError):  # something that is no dense tensor has been put there
+            return False
+
+    def live(self, entry: Mapping[Any, Any], gradient: torch.Tensor, rows: torch.Tensor | None) -> Operand:
+        """With this step's tensors, for a launch that cannot be kept."""
+        operand = self.layout.operand(self.place, self.param, entry) if self.layout else self.operand
+        operand = operand._replace(arrays=operand.arrays | {GRADIENT: gradient.detach()})
+        if rows is None:
+            return operand
+        return operand._replace(rows=len(rows), columns=gradient.shape[1:].numel(), row_index=rows)
