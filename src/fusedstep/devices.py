@@ -17,9 +17,12 @@ def is_host(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def sum_type(device: torch.device) -> Literal["f64", "f32"]:
-    """The type of a block's sums. Other devices may lack float64; their blocks are combined on the CPU."""
-    return "f64" if device.type in ("cpu", "cuda") else "f32"
+def sum_type(device: torch.device, dtype: torch.dtype = torch.float64) -> Literal["f64", "f32"]:
+    """The type in which a few thousand numbers of `dtype` are summed, before such sums are combined in float64.
+
+    Most GPUs are many times slower in float64, and other devices may lack it.
+    """
+    return "f64" if device.type == "cpu" or (device.type == "cuda" and dtype is torch.float64) else "f32"
 
 
 def for_verdict(devices: Iterable[torch.device]) -> torch.device:

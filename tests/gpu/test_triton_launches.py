@@ -114,7 +114,7 @@ def test_the_probe_warns_once_and_falls_back(program, unprobed, monkeypatch, fau
 
 
 def test_the_torch_back_end_batches_tensors_and_needs_no_float64_on_the_device(monkeypatch):
-    monkeypatch.setattr(devices, "sum_type", lambda device: "f32")  # as on MPS
+    monkeypatch.setattr(devices, "sum_type", lambda *_: "f32")  # as on a GPU
     counts = []
     for count in (3, 60):
         params = with_gradients(*[70] * count, device="cpu")

@@ -42,13 +42,16 @@ COUNT, ROW_COUNTS, AVERAGE = "step", "row_step", "ema"
 # Arrays outside it.
 RESULT, SUM = "result", "sum"
 
+SHIFTS = {"large_squares": 2.0**-80, "small_squares": 2.0**100}
+
 
 @cache
 def measure(gradient: torch.dtype, sums: Type, p: float) -> list[Round]:
     """Takes a gradient's largest size ("peak"), its sum of "squares", and perhaps a sum of other "powers".
 
-    Squares of narrower types can neither overflow nor vanish in float64. Where they might, a second pass takes the sums
-    again, of the gradient over a "unit" near its peak.
+    Squares of narrower types can neither overflow nor vanish in float64. In fp32 they can, so they are also summed at
+    the two `SHIFTS`, and one of the three sums is sound (after Blue, 1978). For the other cases a second pass takes the
+    sums again, of the gradient over a "unit" near its peak.
     """
     trace = Trace("present")
     size = abs(floats.load(trace, GRADIENT, gradient))
@@ -57,12 +60,24 @@ def measure(gradient: torch.dtype, sums: Type, p: float) -> list[Round]:
     trace.write_total("squares", "sum", size * size)
     if p == 1:
         trace.write_total("powers", "sum", size)
-    if sums == "f32" or p not in (1, 2, math.inf):
+    if p not in ((2, math.inf) if sums == "f32" else (1, 2, math.inf)):
         return trace.finish() + _rescaled("present", gradient, sums, p)
+    for name, shift in SHIFTS.items() if sums == "f32" else ():
+        trace.write_total(name, "sum", (size * shift) * (size * shift))
     if gradient is torch.float64:
         trace.write_total("extreme", "max", where((size > 1e140) | ((size > 0) & (size < 1e-140)), 1, 0))
         return trace.finish() + _rescaled("extreme", gradient, sums, p)
     return trace.finish()
+
+
+def measured(name: str, p: float) -> Value:
+    """A gradient's p-norm, from the total `name` that `measure` took. Those that it did not take are 0."""
+    total = column(name)
+    if name == "squares":
+        large, small = (column(name) / shift**2 for name, shift in SHIFTS.items())
+        total = where((total == math.inf) & (large > 0), large, where((total < 2.0**-90) & (small > 0), small, total))
+    is_rescaled = column("unit") > 0
+    return where(is_rescaled, column(f"rescaled_{name}"), total) ** (1 / p) * where(is_rescaled, column("unit"), 1)
 
 
 def _rescaled(gate: str, gradient: torch.dtype, sums: Type, p: float) -> list[Round]:

@@ -11,6 +11,7 @@ from functools import cache
 from typing import Literal
 
 from fusedstep import clip
+from fusedstep.compiler.passes import measured
 from fusedstep.compiler.programs import ScalarProgram
 from fusedstep.compiler.trace import Trace
 from fusedstep.compiler.values import Number, Value, across, clamp, column, maximum, minimum, single, where
@@ -64,7 +65,7 @@ class _Stages:
 @cache
 def decide(policy: Policy) -> list[ScalarProgram | Exchange]:
     stages, p, kind, limit, inf = _Stages(), policy.p, policy.clipping, single("limit"), math.inf
-    has_gradient, norm, peak, p_norm = column("present"), _measured("squares", 2), column("peak"), _p_norm(p)
+    has_gradient, norm, peak, p_norm = column("present"), measured("squares", 2), column("peak"), _p_norm(p)
     if policy.over_mesh:
         has_gradient, norm, peak, p_norm = stages.exchange(
             "mesh", has_gradient=(has_gradient, inf), norm=(norm, 2), peak=(peak, inf), p_norm=(p_norm, p)
@@ -124,15 +125,8 @@ def decide(policy: Policy) -> list[ScalarProgram | Exchange]:
     return stages.finish()
 
 
-def _measured(name: str, p: float) -> Value:
-    """A gradient's p-norm, from the totals of `passes.measure`."""
-    is_rescaled = column("unit") > 0
-    total = where(is_rescaled, column(f"rescaled_{name}"), column(name))
-    return total ** (1 / p) * where(is_rescaled, column("unit"), 1)
-
-
 def _p_norm(p: float) -> Value:
-    return column("peak") if p == math.inf else _measured("squares" if p == 2 else "powers", p)
+    return column("peak") if p == math.inf else measured("squares" if p == 2 else "powers", p)
 
 
 def _norm_across(x: Value, p: float) -> Value:

@@ -187,7 +187,7 @@ class Plan:
         p, slots = settings.clipping.order, list(self.slots.values())
 
         def measure(slot: Slot) -> Any:
-            return passes.measure(slot.gradient.dtype, devices.sum_type(slot.device), p)
+            return passes.measure(slot.gradient.dtype, devices.sum_type(slot.device, slot.gradient.dtype), p)
 
         self.judging: list[list[Launch]] = [recorder.passes(Batch.sort(slots, measure))]
         self.exchanges: list[decide.Exchange] = []

@@ -72,7 +72,7 @@ class Slot:
             moments=layout.moments,
             gradient=gradient.dtype,
             count=entry[passes.COUNT].dtype,
-            sums=devices.sum_type(self.device),
+            sums=devices.sum_type(self.device, layout.weights.dtype),
             maximize=static.maximize,
             clamps=settings.clipping.clamps,
             averages=layout.averages,
