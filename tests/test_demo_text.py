@@ -33,6 +33,25 @@ def test_windows_1252(tmp_path):
     assert read(tmp_path, WESTERN.encode("cp1252")) == WESTERN
 
 
+@pytest.mark.parametrize(
+    ("content", "encoding"),
+    [
+        ("Il était une fois, à Noël, un garçon très âgé qui mangeait des œufs où ça lui plaît.\n", "cp1252"),
+        ("It’s ‘a’, ‘b’ or ‘c’ — that’s all…\n", "cp1252"),
+        ("Утром шёл дождь, и мы остались дома. Вечером небо очистилось, и стало холодно.\n", "cp1251"),
+        ("\x1b[1m x = {}$%^& # coding: latin-1 é\n", "utf-8"),
+        ("A smile 🙂 in each line of plain English text.\n", "utf-16-le"),
+    ],
+    ids=["french", "quotes", "russian", "code", "emoji"],
+)
+def test_other_texts(tmp_path, content, encoding):
+    assert read(tmp_path, (content * 40).encode(encoding)).count(content) == 40
+
+
+def test_a_file_that_was_cut_inside_a_character(tmp_path):
+    assert read(tmp_path, ("un café très fort, " * 50 + "é").encode()[:-1]).startswith("un café très")
+
+
 def test_decomposed_accents(tmp_path):
     assert read(tmp_path, unicodedata.normalize("NFD", WESTERN).encode()) == WESTERN
 

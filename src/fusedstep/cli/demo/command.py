@@ -17,6 +17,7 @@ from fusedstep.cli.demo.recipe import PRECISIONS, STEPS, Recipe
 from fusedstep.cli.demo.training import SAVE_EVERY, Logger, Training
 
 _SAMPLE = 240  # bytes
+_CLEAR_LEAD = 1.1  # a smaller ratio of two times may be noise
 _ROUNDS = 15  # of timing, at most
 
 
@@ -102,9 +103,13 @@ def _loggers(directory: Path) -> list[Logger]:
 
 def _speed(times: timing.Timing) -> str:
     ours, theirs = times.ours, times.theirs
+    ratio = max(ours, theirs) / min(ours, theirs)
+    verdict = f"{'fusedstep' if ours < theirs else 'torch'}'s step was {ratio:.1f} times as fast"
     return (
         f"back end: {', '.join(times.backends) or 'none (the optimizer is one of torch.optim)'}\n"
-        f"step: {1e3 * ours:.2f} ms, {ours / (ours + times.gradients):.1%} of an iteration\n"
-        f"torch's step: {1e3 * theirs:.2f} ms, {theirs / (theirs + times.gradients):.1%} of an iteration, "
-        f"{theirs / ours:.2f}x ours ({times.peer})"
+        f"fusedstep's step: {1e3 * ours:.2f} ms, {ours / (ours + times.gradients):.1%} of an iteration\n"
+        f"torch's step: {1e3 * theirs:.2f} ms, {theirs / (theirs + times.gradients):.1%} of an iteration "
+        f"({times.peer})\n"
+        f"On this tiny model, {verdict if ratio >= _CLEAR_LEAD else 'neither step was clearly faster'}.\n"
+        "For models of a real size, run: fusedstep bench"
     )
