@@ -329,7 +329,7 @@ def test_a_case_that_fails_or_does_not_fit_spares_the_others(monkeypatch, capfd)
         ("--device cuda", "needs a GPU"),
         ("--json nowhere/a.json", "there is no directory nowhere"),
         ("--json .", "it is a directory"),
-        ("--chart a.png", "fusedstep[plot]"),
+        ("--chart a.png", "pip install matplotlib"),
     ],
 )
 def test_bad_input_gets_one_line(arguments, cause, monkeypatch, tmp_path, capsys):

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from fusedstep.cli import main
-from fusedstep.cli.demo import checkpoint, command, recipe, training
+from fusedstep.cli.demo import checkpoint, command, recipe, timing, training
 from fusedstep.cli.demo.corpus import Corpus
 from fusedstep.cli.demo.model import next_byte_loss, transformer
 
@@ -111,6 +111,7 @@ def test_it_reports_the_result_and_the_speed(unbroken):
     assert float(re.search(r"held-out loss: (\S+)", out)[1]) < 3
     assert "sample:\n" in out and "back end: numba\n" in out
     assert len(re.findall(r"step: [\d.]+ ms, [\d.]+% of an iteration", out)) == 2
+    assert out.endswith("run: fusedstep bench\n")
 
 
 def test_logdir_holds_statistics_and_events(unbroken):
@@ -121,7 +122,7 @@ def test_logdir_holds_statistics_and_events(unbroken):
 def test_logdir_works_without_tensorboard(text, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard.summary.writer.record_writer", None)
     status, _, err = demo(text, "--steps", 1, "--logdir", tmp_path)
-    assert status == 0 and "fusedstep[tensorboard]" in err and len(logged(tmp_path)) == 1
+    assert status == 0 and "pip install tensorboard" in err and len(logged(tmp_path)) == 1
 
 
 def test_the_default_text_and_another_seed(tmp_path):
@@ -304,3 +305,11 @@ def test_two_processes_in_16_bits(mode, precision, scale, text, tmp_path):
     # Each rank rounds its own gradient to 16 bits, where one process rounds their sum.
     losses = [record["loss"] for record in logged(tmp_path)]
     assert losses == pytest.approx(torchs_losses(6, precision, scale), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "words"),
+    [(1, 2.5, "fusedstep's step was 2.5 times"), (3, 2, "torch's step was 1.5 times"), (1, 1.05, "neither")],
+)
+def test_the_last_lines_say_who_was_faster(ours, theirs, words):
+    assert words in command._speed(timing.Timing(ours, theirs, 10, "peer", ("numba",)))

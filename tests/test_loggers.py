@@ -1,8 +1,10 @@
+import codecs
 import dataclasses
 import importlib.metadata
 import io
 import json
 import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import fusedstep as fs
+from fusedstep.cli import plot
 from fusedstep.loggers import Console, JsonLines, TensorBoard
 
 pytestmark = pytest.mark.filterwarnings("ignore:fusedstep skipped an update")
@@ -282,6 +285,107 @@ def test_a_logger_that_raises_leaves_a_whole_step():
     assert [report.step for report in seen] == [1, 2]
 
 
+@pytest.mark.parametrize("room", [0, 5, 40], ids="{} bytes fit".format)
+def test_a_disk_that_is_full_for_a_while_spoils_only_those_records(tmp_path, room):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    reports = list(map(Run().step, [1.0] * 7))
+    with open(tmp_path / "console", "wb", buffering=0) as raw:
+
+        class Unbuffered(io.TextIOBase):
+            def write(self, line):
+                data = line.encode()
+                while data:
+                    data = data[raw.write(data) :]
+
+        loggers = {"console": Console(file=Unbuffered()), "log": JsonLines(tmp_path / "log")}
+        for pattern, logger in (loggers | {"events/*": TensorBoard(tmp_path / "events")}).items():
+            for report in reports:
+                if report.step not in (3, 4):
+                    logger(report)
+                    continue
+                newest = max(tmp_path.glob(pattern))
+                is_new_file = pattern == "events/*" and report.step == 4 and room > 0
+                resource.setrlimit(resource.RLIMIT_FSIZE, ((not is_new_file) * newest.stat().st_size + room, limits[1]))
+                try:
+                    with pytest.raises(OSError):
+                        logger(report)
+                finally:
+                    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    whole = [1, 2, 5, 6, 7]
+    whole_line = re.compile(r"^step (\d) \| loss [^|]*\| lr [^|]*\|[^|]*\|[^|]*\| [\d.]+ s$", re.MULTILINE)
+    assert list(map(int, whole_line.findall((tmp_path / "console").read_text()))) == whole
+    assert [record.step for record in plot.read(tmp_path / "log")] == whole
+    assert [step for step, _ in read_events(tmp_path / "events")[0]["loss"]] == whole
+
+
+TEXTS = {
+    "\x1b[2J\x07\x9b\x7f": r"\x1b[2J\x07\x9b\x7f",
+    "a\nstep 7\r\u2028\x85b": "a step 7 b",
+    "\u202eright": r"\u202eright",
+    "caf\udce9": r"caf\udce9",
+    "{0} %s $x^$": "{0} %s $x^$",
+    "β é 👩\u200d🔬": "β é 👩\u200d🔬",
+}
+
+
+@pytest.mark.parametrize("given", TEXTS, ids=ascii)
+def test_users_text_stays_text_on_one_line(tmp_path, given):
+    weight, shown = torch.ones(1, requires_grad=True), TEXTS[given]
+    raws = {encoding: io.BytesIO() for encoding in ("utf-8", "utf-16", "cp1252", "ascii")}
+    loggers = [Console(file=io.TextIOWrapper(raw, encoding)) for encoding, raw in raws.items()]
+    loggers += [Console(file=codecs.getwriter("ascii")(unnamed := io.BytesIO()))]
+    loggers += [JsonLines(tmp_path / "log"), TensorBoard(tmp_path / "events", histograms=1)]
+    stepper = fs.Stepper(fs.SGD([(given, weight)], stats=True, max_skips=1), loggers=loggers)
+    stepper.optimize(weight.sum(), extras={given: 10**400})
+    with pytest.raises(fs.DivergedError, match=re.escape(shown)), pytest.warns(match=re.escape(shown)):
+        stepper.optimize(weight.sum() * math.nan, extras={given: given, "epoch": given})
+    for encoding, raw in [*raws.items(), ("ascii", unnamed)]:
+        _, skip = raw.getvalue().decode(encoding).splitlines()
+        assert skip.count(shown.encode(encoding, "backslashreplace").decode(encoding)) == 4
+    line = read_lines(tmp_path / "log")[1]
+    assert (line["extras"][given], line["suspects"]) == (given, [given])
+    scalars, histograms = read_events(tmp_path / "events")
+    tag = given.encode(errors="backslashreplace").decode()
+    assert {f"grad_norm/{tag}", f"extras/{tag}"} <= scalars.keys() and f"weights/{tag}" in histograms
+
+
+def test_console_shortens_a_long_list_of_rates(capsys):
+    groups = [{"params": [torch.ones(1, requires_grad=True)], "lr": 0.5**k} for k in (1, 2, 0, 3, 3)]
+    for count in (3, 5):
+        Console()(fs.SGD(groups[:count]).apply_gradients([(torch.ones(1), groups[0]["params"][0])]))
+    assert re.findall(r"lr ([^|]*) \|", capsys.readouterr().out) == ["0.5 0.25 1", "0.125 to 1 (5 groups)"]
+
+
+def test_metrics_are_a_flat_dict_of_floats():
+    run = Run()
+    report = run.step(**odd_extras())
+    assert report.metrics() == pytest.approx(
+        {
+            "loss": 50,
+            "lr": 0.1,
+            "grad_norm": 5,
+            "clip_factor": 0.5,
+            "loss_scale": 8,
+            "skipped": 0,
+            "grad_norm/w": 5,
+            "weight_norm/w": 9.75,
+            "update_norm/w": 0.25,
+            "steps_per_second": 1 / report.seconds,
+            "extras/tensor": 0.5,
+            "extras/numpy": 2,
+            "extras/flag": 1,
+            "extras/nested/m": 3,
+            "extras/nested/(1, 2)": math.nan,
+        },
+        rel=1e-5,
+        nan_ok=True,
+    )
+    for metrics in (run.step(math.inf).metrics(), run.optimizer.report.metrics()):
+        assert (metrics["skipped"], metrics["lr"]) == (1, 0.1) and math.isnan(metrics["grad_norm"])
+        assert all(type(value) is float and not math.isinf(value) for value in metrics.values())
+
+
 def test_tensorboard_is_imported_late_and_nothing_needs_closing(tmp_path):
     program = """
 import os, sys, fusedstep as fs
@@ -299,10 +403,10 @@ os._exit(0)
     assert read_events(tmp_path / "events")[0]["loss"] == [(1, 7)]
 
 
-def test_a_missing_tensorboard_names_the_extra(tmp_path, monkeypatch):
+def test_a_missing_tensorboard_says_how_to_install_it(tmp_path, monkeypatch):
     for name in ("tensorboard", *(name for name in sys.modules if name.startswith("tensorboard."))):
         monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(ImportError, match=r"fusedstep\[tensorboard\]"):
+    with pytest.raises(ImportError, match="pip install tensorboard"):
         TensorBoard(tmp_path)
 
 

@@ -5,6 +5,7 @@ import sys
 from fusedstep import clip, legacy, loggers, schedules
 from fusedstep.loss_scale import LossScale
 from fusedstep.report import DivergedError, StepReport, TensorStats
+from fusedstep.rerun import Culprit, find_nonfinite
 from fusedstep.rules.adadelta import Adadelta
 from fusedstep.rules.adagrad import Adagrad
 from fusedstep.rules.adam import Adam, AdamW
@@ -28,6 +29,7 @@ __all__ = [
     "AdamW",
     "Adamax",
     "BertAdam",
+    "Culprit",
     "DivergedError",
     "Lion",
     "LossScale",
@@ -38,6 +40,7 @@ __all__ = [
     "Stepper",
     "TensorStats",
     "clip",
+    "find_nonfinite",
     "from_spec",
     "loggers",
     "schedules",

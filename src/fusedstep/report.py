@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import torch
 
+from fusedstep.metrics import scalars
+
 Reason: TypeAlias = Literal["nonfinite", "spike", "no gradients"]
 
 
 class DivergedError(RuntimeError):
-    """`max_skips` steps in a row were skipped. `tensors` names those at fault in the last."""
+    """`max_skips` steps in a row were skipped. `tensors` has the last one's suspects, the likeliest cause first."""
 
     def __init__(self, message: str, tensors: tuple[str, ...] = ()) -> None:
         super().__init__(message)
@@ -53,6 +56,16 @@ class StepReport:
     loss: float | None
     seconds: float | None
     extras: dict[str, Any]
+    # After a skip. A plain default would be a class attribute, which a lazy report would show for its own.
+    suspects: tuple[str, ...] = field(default_factory=tuple)  # tensors' names, the likeliest cause first
+    cause: str = field(default_factory=str)  # the reason and the first suspects, in a few words
+
+    def metrics(self) -> dict[str, float]:
+        """The report's numbers as trackers take them: a flat dict of floats, in which an infinity is NaN."""
+        return {key: value if math.isfinite(value) else math.nan for key, value in scalars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"suspects": (), "cause": ""} | state)  # the first release saved neither
 
 
 class LazyReport(StepReport):

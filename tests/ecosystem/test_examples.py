@@ -69,4 +69,4 @@ except ImportError as error:
     print(error)
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "fusedstep[transformers]" in result.stdout
+    assert "pip install transformers accelerate" in result.stdout

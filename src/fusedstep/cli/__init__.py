@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from fusedstep import __version__
-from fusedstep.cli import bench, demo
+from fusedstep.cli import bench, demo, plot
 
 _INTERRUPTED = 130  # as shells report SIGINT
 
@@ -19,12 +19,13 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="fusedstep", description="Try fusedstep, and measure it, on this machine.")
+    parser = _Parser(prog="fusedstep", description="Try fusedstep, measure it, and look at a run.")
     parser.add_argument("--version", action="version", version=f"fusedstep {__version__}")
     commands = parser.add_subparsers(title="commands", required=True)
     for name, module, summary in [
         ("demo", demo, "train a small byte-level transformer on a text"),
         ("bench", bench, "time the step beside torch's"),
+        ("plot", plot, "draw a run from its log"),
     ]:
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         module.add_arguments(command)

@@ -18,7 +18,7 @@ try:
     import accelerate  # type: ignore[import-untyped]  # noqa: F401 (Trainer cannot run without it)
     from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 except ImportError as error:
-    raise ImportError("FusedTrainer needs transformers and accelerate: install 'fusedstep[transformers]'") from error
+    raise ImportError("FusedTrainer needs transformers and accelerate: pip install transformers accelerate") from error
 
 _COUNTERPARTS = {
     torch.optim.AdamW: AdamW,

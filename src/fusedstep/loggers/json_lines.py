@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fusedstep.loggers.values import plain, steps_per_second
+from fusedstep.metrics import plain, steps_per_second
 from fusedstep.report import StepReport
 
 _FIELDS = ("step", "applied", "reason", "grad_norm", "clip_factor", "lr", "nonfinite")
@@ -24,20 +24,20 @@ class JsonLines:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).expanduser().absolute()
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        with self._path.open("ab") as file:  # a path that cannot be written fails now, not after the first step
-            if self._ends_mid_line():
-                file.write(b"\n")
+        self._path.open("ab").close()  # a path that cannot be written fails now, not after the first step
 
     def __call__(self, report: StepReport) -> None:
         record = _fields(report, _FIELDS + _SHARED_FIELDS) | {"steps_per_second": steps_per_second(report)}
+        if report.cause:
+            record |= _fields(report, ("suspects", "cause"))
         if len(report.optimizers) > 1:
             record["optimizers"] = {key: _fields(own, _FIELDS) for key, own in report.optimizers.items()}
         line = json.dumps(_finite(plain(record)), allow_nan=False)
         with self._path.open("ab") as file:
-            file.write(f"{line}\n".encode())
+            file.write(b"\n" * self._ends_mid_line() + f"{line}\n".encode())
 
     def _ends_mid_line(self) -> bool:
-        """As a run that was killed may leave the file."""
+        """As a failed write, or a run that was killed, may leave the file."""
         if not self._path.is_file() or not self._path.stat().st_size:
             return False
         with self._path.open("rb") as file:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import time
 import uuid
@@ -11,13 +12,14 @@ from typing import Any
 
 import torch
 
-from fusedstep import checks, devices
-from fusedstep.loggers.values import plain, steps_per_second
+from fusedstep import checks, devices, text
+from fusedstep.metrics import scalars
 from fusedstep.parallel import shards
 from fusedstep.report import StepReport
 
 _BINS = 64
 _CHUNK = 2**18
+_OF_ANY_STEP = ("loss", "loss_scale", "skipped", "steps_per_second", "extras")
 
 
 class TensorBoard:
@@ -27,59 +29,56 @@ class TensorBoard:
     buffer or on a thread, and there is nothing to close.
     """
 
+    _size: int | None = None  # of the file, up to the end of its last whole record
+
     def __init__(self, logdir: str | os.PathLike[str], histograms: int | None = 100) -> None:
         self._histograms = None if histograms is None else checks.integer("histograms", histograms, low=1)
         try:
             import tensorboard.summary.writer.record_writer  # noqa: F401
         except ImportError as error:
-            raise ImportError("the TensorBoard logger needs an extra: pip install 'fusedstep[tensorboard]'") from error
+            raise ImportError("the TensorBoard logger needs tensorboard: pip install tensorboard") from error
         if "://" in os.fspath(logdir):
             raise ValueError(f"invalid logdir: {logdir!r} (it must be a local directory)")
         directory = Path(logdir).expanduser().absolute()
         directory.mkdir(parents=True, exist_ok=True)
-        # TensorBoard reads the files in the order of their names.
-        self._path = directory / f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}"
-        # In version 2, a step that repeats (a skip) does not make the reader drop what it has.
-        self._write(file_version="brain.Event:2")
+        self._begin(directory)
+        self._write()
 
     def __call__(self, report: StepReport) -> None:
-        values: list[dict[str, Any]]
-        values = [{"tag": tag, "simple_value": x} for tag, x in _scalars(report) if isinstance(x, int | float)]
+        values: list[dict[str, Any]] = [{"tag": tag, "simple_value": x} for tag, x in _scalars(report).items()]
         if report.applied and self._histograms is not None and report.step % self._histograms == 0:
             histograms = ((name, _histogram(param)) for name, param in report.parameters.items())
             values += [{"tag": f"weights/{name}", "histo": histogram} for name, histogram in histograms if histogram]
-        self._write(step=report.step, summary={"value": values})
+        values = [value | {"tag": text.encodable(value["tag"])} for value in values]
+        # A reader stops at half a record, and then goes on with the next file.
+        if self._size != (self._path.stat().st_size if self._path.exists() else 0):
+            self._begin(self._path.parent)
+        self._write({"step": report.step, "summary": {"value": values}})
 
-    def _write(self, **fields: Any) -> None:
+    def _begin(self, directory: Path) -> None:
+        # TensorBoard reads the files in the order of their names.
+        self._path, self._size = directory / f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}", 0
+
+    def _write(self, *events: dict[str, Any]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        event = Event(wall_time=time.time(), **fields).SerializeToString()
+        # In version 2, a step that repeats (a skip) does not make the reader drop what it has.
+        data, header = io.BytesIO(), [] if self._size else [{"file_version": "brain.Event:2"}]
+        for fields in (*header, *events):
+            RecordWriter(data).write(Event(wall_time=time.time(), **fields).SerializeToString())
         with self._path.open("ab") as file:
-            RecordWriter(file).write(event)
+            file.write(data.getvalue())
+        self._size = (self._size or 0) + data.tell()
 
 
-def _scalars(report: StepReport) -> Iterator[tuple[str, object]]:
-    yield from (("loss", report.loss), ("loss_scale", report.loss_scale), ("skipped", not report.applied))
-    yield "steps_per_second", steps_per_second(report)
-    yield from _flat("extras", plain(report.extras))
-    if not report.applied:  # its step is the last update's, whose figures it must not overdraw
-        yield "skipped_grad_norm", report.grad_norm
-        return
-    yield from (("grad_norm", report.grad_norm), ("clip_factor", report.clip_factor))
-    yield from ((f"lr/group{i}" if i else "lr", rate) for i, rate in enumerate(report.lr))
-    if len(report.optimizers) > 1:
-        yield from ((f"optimizers/{key}/grad_norm", own.grad_norm) for key, own in report.optimizers.items())
-    for name, stats in report.tensors.items():
-        yield from ((f"{norm}/{name}", value) for norm, value in vars(stats).items())
-
-
-def _flat(tag: str, value: object) -> Iterator[tuple[str, object]]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _flat(f"{tag}/{key}", item)
-    else:
-        yield tag, value
+def _scalars(report: StepReport) -> dict[str, float]:
+    figures = scalars(report)
+    if report.applied:
+        return figures
+    # A skip has the last update's step, whose figures it must not overdraw.
+    kept = {tag: x for tag, x in figures.items() if tag.partition("/")[0] in _OF_ANY_STEP}
+    return kept | {"skipped_grad_norm": report.grad_norm}
 
 
 def _histogram(param: torch.Tensor) -> dict[str, Any] | None:

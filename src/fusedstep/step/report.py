@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,10 +18,12 @@ from fusedstep.report import DivergedError, Reason, StepReport, TensorStats
 from fusedstep.state import progress
 from fusedstep.state.progress import Progress
 from fusedstep.state.store import Store
+from fusedstep.step import culprits
 from fusedstep.step.groups import Groups
 
 COLUMNS = ("norm", "fault", "go")  # the norm is negative where there is no gradient
 STATS = ("weight_squares", "unseen_squares", "change_squares")
+NO_TROUBLE = culprits.Diagnosis()
 
 
 class Head(NamedTuple):
@@ -77,6 +79,10 @@ class Report:
     It holds no gradient and no state, so a deleted optimizer frees its state at once, even if its reports are kept.
     """
 
+    # A Stepper sets these, so that a skip is explained from all that it knows.
+    read_loss: Callable[[], float | None] | None = None
+    peers: Mapping[Hashable, weakref.ref[Report]] = {}
+
     def __init__(
         self,
         store: Store,
@@ -90,9 +96,11 @@ class Report:
     ) -> None:
         self._store, self._record, self._settings = weakref.ref(store), record, settings
         self._roster, self._options, self._rates = groups.roster, groups.options, rates
+        self._model_names = groups.model_names
         self._count, self._threshold, self._scale = self._record["step"] + 1, threshold, scale
         self._created: list[tuple[Verdict, dict[int, torch.Tensor]]] = []
         self._is_booked = False
+        self._bad_weights: list[int] | None = None
         self.is_scaled = is_scaled
         self.verdicts: list[Verdict] = []
         self.is_known = True  # reading it does not wait
@@ -125,6 +133,7 @@ class Report:
             self.reason = "nonfinite" if head.nonfinite else "spike" if head.spike else "no gradients"
         if self.reason != "no gradients":  # inside backward, an applied step may still have skipped some tensors
             record["skips"] = record["skips"] + 1 if self.reason or self.overflowed else 0
+        self.is_troubled = self.overflowed or self.reason == "spike"
         self._step, self._skips = record["step"], record["skips"]
         if self._settings.spike_guard is not None:
             self._tell_the_guard(self._settings.spike_guard)
@@ -132,6 +141,8 @@ class Report:
             if (store := self._store()) is not None and not verdict.head.is_template:
                 store.retract(param for place, param in created.items() if not verdict.column("go")[place])
         self._created = []
+        if self.overflowed and self.is_known:  # now, before the user mends or reloads the weights
+            self._bad_weights = culprits.bad_weights(self._roster)
 
     def _tell_the_guard(self, guard: spike_guard.SpikeGuard) -> None:
         record, norm = self._record, self._head.grad_norm
@@ -142,15 +153,15 @@ class Report:
             record["accepted"], record["rejected"] = map(progress.write_history, (accepted, rejected))
 
     @cached_property
-    def _faulty(self) -> list[str]:
+    def _faults(self) -> list[int]:
         faults = (verdict.column("fault").nonzero()[0] for verdict in self.verdicts if verdict.head.nonfinite)
-        return [self._roster.names[place] for places in faults for place in places]
+        return [place for places in faults for place in places.tolist()]
 
     def complain(self, warn: Callable[[str, str], None]) -> DivergedError | None:
         if self.book():
             return None
-        if self._faulty and not self.is_scaled:
-            warn("nonfinite", f"fusedstep skipped an update: {self._cause()}. It will not say so again.")
+        if self._faults and not self.is_scaled:
+            warn("nonfinite", f"fusedstep skipped an update: {self._diagnosis.explanation}. It will not say so again.")
         if self.reason == "no gradients":
             if not self.is_expected and not self._head.is_template:
                 warn(
@@ -159,19 +170,32 @@ class Report:
                     "(by load_state_dict(assign=True), say), the optimizer still holds the old ones.",
                 )
         elif (limit := self._settings.max_skips) is not None and self._skips >= limit:
-            return DivergedError(f"{self._skips} steps in a row were skipped: {self._cause()}", tuple(self._faulty))
+            suspects, _, explanation = self._diagnosis
+            return DivergedError(f"{self._skips} steps in a row were skipped: {explanation}", suspects)
         return None
 
-    def _cause(self) -> str:
-        if self.reason == "spike":
-            return f"the gradient norm ({self._head.grad_norm:.3g} here) is a spike"
-        if not self._faulty:
-            return "a gradient of another optimizer or rank is non-finite"
-        more = f" and {len(self._faulty) - 10} more" if len(self._faulty) > 10 else ""
-        return f"the gradient is non-finite, or too large to square, in {', '.join(self._faulty[:10])}{more}"
+    @cached_property
+    def _diagnosis(self) -> culprits.Diagnosis:
+        parts = {key: part for key, peer in self.peers.items() if (part := peer()) is not None}
+        return self._diagnose(parts or {0: self})
+
+    def _diagnose(self, parts: Mapping[Hashable, Report]) -> culprits.Diagnosis:
+        return diagnose(parts, None if self.read_loss is None else self.read_loss())
+
+    def evidence(self) -> culprits.Evidence:
+        self.book()
+        if self._bad_weights is None:
+            self._bad_weights = culprits.bad_weights(self._roster) if self.overflowed else []
+        norms = np.full(len(self._roster.names), -1.0)
+        for verdict in self.verdicts:
+            norms = np.maximum(norms, verdict.column("norm")[: len(norms)])
+        spike = self.l2_norm if self.reason == "spike" and self._head.grad_norm > self._threshold else None
+        found = self._faults, self._bad_weights, self.overflowed, spike
+        return culprits.Evidence(self._roster, self._model_names, norms.tolist(), *found)
 
     def write(self) -> StepReport:
         self.book()
+        diagnosis = self._diagnose({0: self}) if self.is_troubled else NO_TROUBLE
         head, rules = self._head, [options.rule for options in self._options]
         return StepReport(
             applied=self.reason is None,
@@ -181,7 +205,7 @@ class Report:
             clip_factor=None if self._settings.clipping.clamps else head.clip_factor if head.applied else 1.0,
             lr=tuple(rate * rule.own_factor(self._count) for rate, rule in zip(self._rates, rules, strict=True)),
             loss_scale=head.scale,
-            nonfinite=tuple(self._faulty),
+            nonfinite=tuple(self._roster.names[place] for place in self._faults),
             backends=tuple(sorted({name for verdict in self.verdicts for name in verdict.backends})),
             parameters=self._roster.by_name,
             tensors={name: stats for verdict in self.verdicts for name, stats in self._stats(verdict).items()},
@@ -189,6 +213,8 @@ class Report:
             loss=None,
             seconds=None,
             extras={},
+            suspects=diagnosis.suspects,
+            cause=diagnosis.cause,
         )
 
     def _stats(self, verdict: Verdict) -> dict[str, TensorStats]:
@@ -198,6 +224,11 @@ class Report:
         norms = verdict.column("norm"), np.sqrt(seen + unseen), np.sqrt(change)
         rows = zip(self._roster.names, *(column.tolist() for column in norms), strict=False)
         return {name: TensorStats(*row) for name, *row in rows if not row[0] < 0}
+
+
+def diagnose(parts: Mapping[Hashable, Report], loss: float | None) -> culprits.Diagnosis:
+    """Of a step that was made of these parts."""
+    return culprits.diagnose({key: part.evidence() for key, part in parts.items()}, loss)
 
 
 def _combined(heads: list[Head], scale: Any) -> Head:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections import Counter
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +13,8 @@ import torch
 
 from fusedstep import devices
 from fusedstep.report import LazyReport, StepReport
-from fusedstep.step.report import Report, first_reason
+from fusedstep.step import culprits
+from fusedstep.step.report import NO_TROUBLE, Report, diagnose, first_reason
 from fusedstep.stepper.window import Window
 
 
@@ -35,12 +36,15 @@ class Reporter:
         seconds, self._clock = now - self._clock, now
         extras, own_weight = window.extras, window.loss_weight
 
-        def write() -> StepReport:
+        def read_loss() -> float | None:
             figures = totals.result().tolist() if isinstance(totals, devices.Readback) else [totals]
             loss, weight = [*figures, own_weight][:2]  # only a window over all ranks has its weight on the device
-            return _summarise(parts, loss / weight if weight else None, seconds, extras)
+            return float(loss / weight) if weight else None
 
-        self.last = LazyReport(write)
+        peers = dict(zip(parts, map(weakref.ref, parts.values()), strict=True))
+        for part in parts.values():
+            part.read_loss, part.peers = read_loss, peers
+        self.last = LazyReport(lambda: _summarise(parts, read_loss(), seconds, extras))
         self._is_known = all(part.is_known for part in parts.values())
         if self.loggers:
             self._unlogged.append(self.last)
@@ -59,11 +63,9 @@ def _summarise(
 ) -> StepReport:
     reports = {key: part.write() for key, part in parts.items()}
     own: Sequence[StepReport] = list(reports.values())
-    uses = Counter(name for report in own for name in report.parameters)
-
-    def unique(key: Hashable, name: str) -> str:
-        return name if uses[name] == 1 else f"{key}/{name}"
-
+    unique = culprits.namer(report.parameters for report in own)
+    is_troubled = any(part.is_troubled for part in parts.values())
+    diagnosis = diagnose(parts, loss) if is_troubled else NO_TROUBLE
     reason = first_reason({report.reason for report in own})
     factors = [report.clip_factor for report in own if report.clip_factor is not None]
     return StepReport(
@@ -82,4 +84,6 @@ def _summarise(
         loss=loss,
         seconds=seconds,
         extras=extras,
+        suspects=diagnosis.suspects,
+        cause=diagnosis.cause,
     )

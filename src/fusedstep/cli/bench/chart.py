@@ -14,7 +14,7 @@ def check(path: Path) -> None:
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError as error:
-        raise ValueError("--chart needs matplotlib: pip install 'fusedstep[plot]'") from error
+        raise ValueError("--chart needs matplotlib: pip install matplotlib") from error
     kinds = sorted(FigureCanvasBase.get_supported_filetypes().keys() & {"png", "svg", "pdf", "jpg", "jpeg", "webp"})
     if path.suffix.lower()[1:] not in kinds:
         raise ValueError(f"cannot write --chart {path}: its name must end in one of .{', .'.join(kinds)}")

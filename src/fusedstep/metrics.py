@@ -1,17 +1,21 @@
-"""Turns whatever a report holds into plain Python values. `extras` may hold anything."""
+"""A report as plain Python values, for loggers and trackers. `extras` may hold anything."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 import numbers
-from collections.abc import Mapping
-from typing import Any
+import sys
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from fusedstep.parallel import shards
-from fusedstep.report import StepReport
+
+if TYPE_CHECKING:
+    from fusedstep.report import StepReport
 
 _MOST_ELEMENTS = 1000
 
@@ -45,3 +49,28 @@ def plain(value: object, within: tuple[int, ...] = ()) -> Any:
 
 def steps_per_second(report: StepReport) -> float | None:
     return 1 / report.seconds if report.seconds else None
+
+
+def scalars(report: StepReport) -> dict[str, float]:
+    """Every number of the report, under a flat name. What it lacks is left out."""
+    figures: dict[str, object] = {"loss": report.loss, "loss_scale": report.loss_scale, "skipped": not report.applied}
+    figures |= {"steps_per_second": steps_per_second(report), **dict(_flat("extras", plain(report.extras)))}
+    figures |= {"grad_norm": report.grad_norm, "clip_factor": report.clip_factor}
+    figures |= {f"lr/group{i}" if i else "lr": rate for i, rate in enumerate(report.lr)}
+    if len(report.optimizers) > 1:
+        figures |= {f"optimizers/{key}/grad_norm": own.grad_norm for key, own in report.optimizers.items()}
+    for name, stats in report.tensors.items():
+        figures |= {f"{norm}/{name}": value for norm, value in vars(stats).items()}
+    return {key: _float(value) for key, value in figures.items() if isinstance(value, int | float)}
+
+
+def _flat(key: str, value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict):
+        for inner, item in value.items():
+            yield from _flat(f"{key}/{inner}", item)
+    else:
+        yield key, value
+
+
+def _float(number: float) -> float:
+    return math.nan if isinstance(number, int) and abs(number) > sys.float_info.max else float(number)
