@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 import unicodedata
 from pathlib import Path
@@ -36,8 +37,8 @@ def read(path: Path) -> tuple[str, str]:
 
 def _encoding(data: bytes) -> str:
     # The library rules UTF-8 out at one stray byte, or at a cut through the last character.
-    valid = data.decode(errors="ignore")
-    if len(data) - len(whole := valid.encode()) < (len(whole) - len(valid)) / 4:
+    valid, used = codecs.utf_8_decode(data, "ignore", False)
+    if used - len(whole := valid.encode()) <= (len(whole) - len(valid)) / 4:
         data = whole
     matches = charset_normalizer.from_bytes(data, threshold=0.5, preemptive_behaviour=False)
     plausible = [name for match in matches for name in match.could_be_from_charset]
