@@ -7,6 +7,7 @@ alike, and all ranks get the same bits, so they cannot reach different verdicts.
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,11 +24,28 @@ def are_several() -> bool:
 
 
 def device_for(group: dist.ProcessGroup, preferred: torch.device) -> torch.device:
-    """A device whose tensors `group` can carry."""
+    """A device whose tensors `group` can carry. All its ranks must ask together."""
     types = internals.device_types(group)
+    if "cpu" in types and len({pair.partition(":")[2] for pair in dist.get_backend_config(group).split(",")}) > 1:
+        return _agreed_device(group, preferred if preferred.type in types else devices.CPU)
     if preferred.type in types or not types:
         return preferred
     return devices.CPU if "cpu" in types else torch.device(types[0], torch.accelerator.current_device_index())
+
+
+_agreed: weakref.WeakKeyDictionary[dist.ProcessGroup, torch.device] = weakref.WeakKeyDictionary()
+
+
+def _agreed_device(group: dist.ProcessGroup, preferred: torch.device) -> torch.device:
+    """Where each kind of device has its own library, as in "cpu:gloo,cuda:nccl", ranks that chose unlike would hang.
+
+    So they settle it once: the CPU, if any of them prefers it.
+    """
+    if group not in _agreed:
+        on_cpu = torch.tensor(int(preferred.type == "cpu"), device=devices.CPU)
+        dist.all_reduce(on_cpu, group=group)
+        _agreed[group] = devices.CPU if on_cpu else preferred
+    return _agreed[group]
 
 
 def gather(numbers: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
