@@ -7,15 +7,18 @@ from functools import cache
 
 import torch
 
+from fusedstep import devices
+from fusedstep.backends import probe
 from fusedstep.backends.base import Backend, Operand, is_addressable
 from fusedstep.backends.cpu.backend import CpuBackend
 from fusedstep.backends.eager.backend import TorchBackend
-from fusedstep.backends.gpu import probe
+from fusedstep.backends.gpu import needs
 from fusedstep.backends.gpu.backend import TritonBackend
 from fusedstep.compiler.programs import Program, ScalarProgram
 
 NAMES = ("auto", "numba", "triton", "torch")
 CPU, TORCH = CpuBackend(), TorchBackend()
+_TRIED = ("cpu", "cuda")
 
 
 def require(name: str, tensor_devices: set[torch.device]) -> None:
@@ -42,6 +45,8 @@ def choose(name: str, program: Program | ScalarProgram, device: torch.device) ->
         backend = CPU if CPU.can_compile(program) else TORCH
     elif name == "auto" and device.type == "cuda":
         backend = _probed(program, device)
+    elif device.type not in _TRIED and isinstance(program, Program):
+        backend = _probed_torch(program, device)
     backend.compile(program, device)
     return backend
 
@@ -66,9 +71,24 @@ def _probed(program: Program | ScalarProgram, device: torch.device) -> Backend:
             raise RuntimeError("TRITON_INTERPRET is set, and Triton's interpreter takes CPU tensors only")
         probe.check(_triton(), program, device)
     except Exception as error:  # Triton's failures have no common class
-        if not _warned:
-            _warned.add("triton")
-            message = f"fusedstep uses the slower torch back end on {device}: {type(error).__name__}: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        _warn(f"fusedstep uses the slower torch back end on {device}", error, needs.advice())
         return TORCH
     return _triton()
+
+
+@cache
+def _probed_torch(program: Program, device: torch.device) -> Backend:
+    """For MPS and other devices on which torch's operations are less well tried."""
+    try:
+        probe.check(TORCH, program, device)
+    except (ArithmeticError, RuntimeError, TypeError) as error:
+        _warn(f"fusedstep computes on the CPU, slowly, as torch's operations fail on {device}", error)
+        return TorchBackend(computes_on=devices.CPU)
+    return TORCH
+
+
+def _warn(what: str, error: BaseException, advice: str = "") -> None:
+    error = (error.__cause__ or error) if advice else error  # without the advice that the back end has added
+    if what not in _warned:
+        _warned.add(what)
+        warnings.warn(f"{what}. {advice}The error was {type(error).__name__}: {error}", RuntimeWarning, stacklevel=3)

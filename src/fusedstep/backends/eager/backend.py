@@ -18,11 +18,15 @@ class TorchBackend:
     name = "torch"
     by_address = False
 
+    def __init__(self, computes_on: torch.device | None = None) -> None:
+        """By default it computes where the weights are."""
+        self._device = computes_on
+
     def compile(self, program: Program | ScalarProgram, device: torch.device) -> None:
         """There is nothing to compile."""
 
     def bind(self, program: Program, operands: Sequence[Operand], fields: Fields, device: torch.device) -> list[Launch]:
-        return [partial(passes.run, program, operands, fields, device)]
+        return [partial(passes.run, program, operands, fields, self._device or device)]
 
     def bind_scalars(
         self, program: ScalarProgram, places: np.ndarray, operands: Sequence[Operand], fields: Fields
@@ -41,5 +45,6 @@ def run_once(rounds: Sequence[Round], operand: Operand, inputs: Mapping[str, flo
             scalars.run(each.scalars, torch.zeros(1, dtype=torch.int64, device=devices.CPU), [cells], fields)
         if each.rows:
             scalars.run_rows(each.rows, each.program, operand, fields)
-        device = operand.arrays[next(iter(each.program.arrays))].device
+        used = [operand.arrays[name].device for name in each.program.arrays]
+        device = next((device for device in used if device.type != "cpu"), devices.CPU)
         passes.run(each.program, [operand.fitted_to(each.program)], fields, device)

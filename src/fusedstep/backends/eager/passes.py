@@ -3,6 +3,7 @@
 It copies many tensors, or a part of a large one, into a pack of blocks with one `_foreach_copy_`, runs the program
 on the pack as ordinary torch operations, and copies the results back. So the number of operations follows the number
 of elements and not of tensors, the scratch memory is bounded, and elements pair by index whatever their strides.
+The tensors may lie on another device than the pack.
 """
 
 from __future__ import annotations
@@ -102,15 +103,16 @@ class _Pack:
 
     def load(self, name: str, array: Array) -> torch.Tensor:
         if array.per == "row":
-            return torch.cat([p.arrays[name].repeat_interleave(p.blocks_a_row) for p in self.pieces])[:, None]
+            rows = torch.cat([p.arrays[name].repeat_interleave(p.blocks_a_row) for p in self.pieces])
+            return rows.to(self.device)[:, None]
         lanes = BLOCK if array.per == "element" else 1
         sources = [
-            piece.arrays[name].index_select(0, piece.row_index)
+            piece.arrays[name].index_select(0, piece.row_index.to(piece.arrays[name].device))
             if piece.row_index is not None and name != GRADIENT
             else piece.arrays[name].resolve_neg()
             for piece in self.pieces
         ]
-        if len(sources) == 1 and not self.padded and sources[0].is_contiguous():
+        if len(sources) == 1 and not self.padded and sources[0].is_contiguous() and sources[0].device == self.device:
             flat = sources[0]
         else:
             flat = (torch.zeros if self.padded else torch.empty)(
@@ -129,7 +131,8 @@ class _Pack:
             return
         for piece, place in zip(self.pieces, places, strict=True):
             assert piece.row_index is not None
-            piece.arrays[name].index_copy_(0, piece.row_index, place)
+            table = piece.arrays[name]
+            table.index_copy_(0, piece.row_index.to(table.device), place.to(table.device))
 
     @cached_property
     def _map(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -143,7 +146,7 @@ class _Pack:
         row, column = block // blocks_a_row, block % blocks_a_row * BLOCK
         first = first + row * columns
         if self.pieces[0].row_index is not None:
-            index = torch.cat([p.row_index for p in self.pieces if p.row_index is not None])
+            index = torch.cat([p.row_index for p in self.pieces if p.row_index is not None]).to(self.device)
             first = index.repeat_interleave(self.pieces[0].blocks_a_row) * columns
         return place, first + column, columns - column
 

@@ -1,1 +1,1 @@
-"""The `triton` back end. Only `backend.py` is safe to import where Triton is missing."""
+"""The `triton` back end. Only `compiler.py` cannot be imported where Triton is missing."""

@@ -13,7 +13,7 @@ import torch
 from fusedstep import devices
 from fusedstep.backends import base
 from fusedstep.backends.base import Fields, Launch, Operand
-from fusedstep.backends.gpu import passes
+from fusedstep.backends.gpu import needs, passes
 from fusedstep.compiler.programs import Program, ScalarProgram
 
 
@@ -28,20 +28,32 @@ class TritonBackend:
 
         self._compiler = compiler
         self.device_type = "cpu" if compiler.interpreting() else "cuda"
-        self._options = compiler.options(nvidia=self.device_type == "cuda" and torch.version.hip is None)
-        self._compiled: set[tuple[Program | ScalarProgram, torch.device]] = set()
+        self._is_nvidia = self.device_type == "cuda" and torch.version.hip is None
+        self._options: dict[tuple[int, torch.device], dict[str, Any]] = {}  # by the `id` of each loaded kernel
 
     def compile(self, program: Program | ScalarProgram, device: torch.device) -> None:
-        if device.type != "cuda" or (program, device) in self._compiled:
-            return
-        dtypes = (
-            [torch.int32, torch.int64, torch.int64, torch.float64] if isinstance(program, Program) else [torch.int64]
-        )
-        with _on(device):
-            self._compiler.kernel(program).warmup(*dtypes, grid=(1,), **self._options)
-            if isinstance(program, Program) and program.totals:
-                self._compiler.fold(program).warmup(*dtypes[1:], grid=(1,), **self._options)
-        self._compiled.add((program, device))
+        is_pass = isinstance(program, Program)
+        dtypes = [torch.int32, torch.int64, torch.int64, torch.float64] if is_pass else [torch.int64]
+        self._load(self._compiler.kernel(program), dtypes, device)
+        if isinstance(program, Program) and program.totals:
+            self._load(self._compiler.fold(program), dtypes[1:], device)
+
+    def _load(self, kernel: Any, dtypes: list[torch.dtype], device: torch.device) -> None:
+        def spills(options: dict[str, Any]) -> int:
+            if device.type != "cuda":
+                return 0
+            try:
+                compiled = kernel.warmup(*dtypes, grid=(1,), **options)
+                compiled[1, 1, 1]  # builds the launcher and loads the kernel, which Triton leaves to the first launch
+            except Exception as error:  # Triton's failures have no common class
+                if advice := needs.advice():
+                    raise RuntimeError(f"Triton cannot build a kernel ({error}). {advice.strip()}") from error
+                raise
+            return int(compiled.n_spills)
+
+        if (id(kernel), device) not in self._options:
+            with _on(device):
+                self._options[id(kernel), device] = self._compiler.fitted_options(self._is_nvidia, spills)
 
     def bind(self, program: Program, operands: Sequence[Operand], fields: Fields, device: torch.device) -> list[Launch]:
         chunks = [-(-o.rows * o.blocks_a_row // passes.CHUNK_BLOCKS) for o in operands]
@@ -77,8 +89,9 @@ class TritonBackend:
         return partial(self._launch, self._compiler.kernel(program), 1, table)
 
     def _launch(self, kernel: Any, instances: int, *arguments: torch.Tensor) -> None:
-        with _on(arguments[0].device):
-            kernel[(instances,)](*arguments, **self._options)
+        device = arguments[0].device
+        with _on(device):
+            kernel[(instances,)](*arguments, **self._options[id(kernel), device])
 
 
 def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import linecache
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -16,9 +17,19 @@ from fusedstep.compiler.programs import Program, ScalarProgram
 
 def options(nvidia: bool) -> dict[str, Any]:
     # Without fused multiply-adds a rule gives the same bits in every format, so masters equal an fp32 run's weights.
-    common = {"num_warps": operations.THREADS // (32 if nvidia else 64), "enable_fp_fusion": False}
-    # Left to itself, ptxas spills a few registers to reach a round number of them.
-    return common | {"maxnreg": 255} if nvidia else common
+    return {"num_warps": operations.THREADS // (32 if nvidia else 64), "enable_fp_fusion": False}
+
+
+def fitted_options(nvidia: bool, spills: Callable[[dict[str, Any]], int]) -> dict[str, Any]:
+    """The options for one kernel. `spills` compiles it with those that it is given.
+
+    ptxas may spill a few registers to reach a round number of them. Lifting its limit stops that, but makes any
+    kernel take more registers, so that fewer threads run at once.
+    """
+    plain = options(nvidia)
+    roomy = plain | {"maxnreg": 255}
+    spilled = spills(plain)
+    return roomy if nvidia and spilled and spills(roomy) < spilled else plain
 
 
 def interpreting() -> bool:

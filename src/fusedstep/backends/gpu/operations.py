@@ -27,11 +27,16 @@ FORMS = {
     **{op: f"tl.{op}({{0}})" for op in ("abs", "sqrt", "exp", "log", "cos", "floor")},
     **{op: f"{{0}} {sign} {{1}}" for op, sign in _SIGNS.items()},
 }
-_EXACT_F32 = {"sqrt": "tl.sqrt_rn({0})", "div": "tl.div_rn({0}, {1})"}  # the plain ones are approximate
+# The plain ones are approximate. On ROCm, Triton 3.6's root of a subnormal is NaN, so small numbers are scaled first.
+_SMALL = f"{{0}} < {2.0**-96}"
+EXACT_F32 = {
+    "sqrt": f"tl.sqrt_rn({{0}} * tl.where({_SMALL}, {2.0**64}, 1.0)) * tl.where({_SMALL}, {2.0**-32}, 1.0)",
+    "div": "tl.div_rn({0}, {1})",
+}
 
 
 def expression(node: Value, operands: Iterable[str]) -> str:
-    form = _EXACT_F32.get(node.op, FORMS[node.op]) if node.type == "f32" else FORMS[node.op]
+    form = EXACT_F32.get(node.op, FORMS[node.op]) if node.type == "f32" else FORMS[node.op]
     return form.format(*operands, type=TYPES[node.type])
 
 

@@ -1,4 +1,4 @@
-"""Checks a kernel against the torch back end, on made-up tensors, before it is trusted with real ones."""
+"""Checks a program on a device against torch's operations on the CPU, before it is trusted with real tensors."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ import torch
 
 from fusedstep import devices
 from fusedstep.backends.base import Backend, Operand
-from fusedstep.backends.eager.backend import TorchBackend
+from fusedstep.backends.eager.backend import TorchBackend, run_once
+from fusedstep.compiler import passes
+from fusedstep.compiler.formats import weights
 from fusedstep.compiler.programs import GRADIENT, Array, Program, ScalarProgram
 from fusedstep.compiler.values import BLOCK
 
@@ -19,24 +21,26 @@ _CASES = ((3, 6144, 0), (2, 75, 0), (2, 128, 1))
 
 def check(backend: Backend, program: Program | ScalarProgram, device: torch.device) -> None:
     """Raises if `backend` cannot run `program`, or gets another result."""
-    for found, expected in zip(_run(backend, program, device), _run(TorchBackend(), program, device), strict=True):
+    backend.compile(program, device)
+    results = _run(backend, program, device), _run(TorchBackend(), program, devices.CPU)
+    for found, expected in zip(*results, strict=True):
         if found.is_floating_point():
             rounding = max(torch.finfo(found.dtype).eps, 1e-4)
-            wrong = ~torch.isclose(found.double(), expected.double(), rounding, 1e-6, equal_nan=True)
-        else:  # a code or a remainder: a last-bit difference may move it a little, or wrap it round
-            wrong = (found - expected).int().abs() > 8
-        # Such a difference is magnified where a rule subtracts near-equal numbers, so a stray element may be off.
+            wrong = ~torch.isclose(found.double(), expected.double(), rounding, 1e-5, equal_nan=True)
+        else:  # a count or a moment's code, which a last-bit difference may round the other way
+            wrong = (found.long() - expected.long()).abs() > 1
+        # A rule may jump, as Lion's sign does, so one element in a thousand may be far off.
         if wrong.sum() > found.numel() // 1000:
-            raise ArithmeticError(f"the kernel disagrees with the torch back end in {int(wrong.sum())} elements")
+            raise ArithmeticError(f"the result differs from the CPU's in {int(wrong.sum())} elements")
 
 
 def _run(backend: Backend, program: Program | ScalarProgram, device: torch.device) -> list[torch.Tensor]:
-    generator = torch.Generator().manual_seed(0)
+    generator, home = torch.Generator().manual_seed(0), devices.for_verdict([device])
     numbers = {name: 0.25 + 0.5 * _uniform(len(_CASES), generator).double() for name in program.fields}
-    fields = {name: devices.move(x, device) for name, x in numbers.items()}
+    fields = {name: devices.move(x, home) for name, x in numbers.items()}
     if isinstance(program, ScalarProgram):
         counts = [
-            {name: torch.full((), k + 1, dtype=t, device=device) for name, t in program.cells.items()}
+            {name: torch.full((), k + 1, dtype=t, device=home) for name, t in program.cells.items()}
             for k in range(len(_CASES))
         ]
         operands = [Operand.of(k, 0, 0, cells) for k, cells in enumerate(counts)]
@@ -45,12 +49,24 @@ def _run(backend: Backend, program: Program | ScalarProgram, device: torch.devic
     else:
         operands = [_operand(program, k, generator, device) for k in range(len(_CASES))]
         addresses = np.array([operand.addresses.get(GRADIENT, 0) for operand in operands], np.int64)
-        fields[GRADIENT] = devices.upload(addresses, device).view(torch.float64)
+        fields[GRADIENT] = devices.upload(addresses, home).view(torch.float64)
         for launch in backend.bind(program, operands, fields.__getitem__, device):
             launch()
         results = [fields[name] for name in program.totals]
-    results += [array for operand in operands for array in operand.arrays.values()]
-    return [_on_host(result) for result in results]
+    return [*map(_on_host, results), *(array for operand in operands for array in _decoded(operand.arrays))]
+
+
+def _decoded(stored: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+    """With the master in place of a 16-bit weight and its remainder, whose bits say little about their difference."""
+    arrays = {name: _on_host(array) for name, array in stored.items()}
+    for mode in weights.MODES if weights.WEIGHT in arrays else ():
+        format = weights.choose(arrays[weights.WEIGHT].dtype, mode)
+        if format.arrays() and format.arrays().keys() <= arrays.keys():
+            parts = {name: arrays.pop(name) for name in (weights.WEIGHT, *format.arrays())}
+            master = torch.empty_like(parts[weights.WEIGHT], dtype=torch.float32)
+            run_once(passes.read_master(format), Operand.of(0, 1, master.numel(), parts | {passes.RESULT: master}))
+            return [master, *arrays.values()]
+    return list(arrays.values())
 
 
 def _operand(program: Program, case: int, generator: torch.Generator, device: torch.device) -> Operand:
