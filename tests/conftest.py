@@ -3,13 +3,19 @@ import os
 import pytest
 import torch
 
-# Triton reads this when it is imported. With a GPU, the same tests run on real CUDA tensors instead.
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-TRITON_DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Tests of the Triton back end are GPU tests. Without a GPU, gpu/test_on_the_simulator.py runs those."""
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton":
+            item.add_marker(pytest.mark.gpu)
+    if not torch.cuda.is_available():
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
 
 @pytest.fixture(autouse=True)
@@ -19,12 +25,10 @@ def seeded():
 
 @pytest.fixture(params=["numba", "torch", "triton"])
 def backend(request):
-    if request.param == "triton":
-        pytest.importorskip("triton")
     return request.param
 
 
 @pytest.fixture
 def device(backend):
     """Where the tensors of a test with the `backend` fixture belong."""
-    return torch.device(TRITON_DEVICE if backend == "triton" else "cpu")
+    return torch.device("cuda", 0) if backend == "triton" else torch.device("cpu")

@@ -66,13 +66,12 @@ def schedule(step):
 
 
 def matrix():
-    """Triton's interpreter is slow, so it gets each rule in every dtype, but each variant in one. The rest is slow."""
+    """A Triton kernel takes a second to compile, so there each rule gets one dtype, and the variants are slow."""
     for v, variant in enumerate([*RULES, *VARIANTS]):
         for d, (label, dtype) in enumerate(DTYPES.items()):
             clip = list(CLIPS.values())[(v + 3 * d) % len(CLIPS)]
-            for backend in ("numba", "torch", "triton"):
-                slow = backend == "triton" and not torch.cuda.is_available() and variant in VARIANTS and d != v % 4
-                marks = [pytest.mark.slow] if slow else []
+            for backend in ["numba", "torch", *["triton"] * (d == (v + v // 4) % 4)]:
+                marks = [pytest.mark.slow] if backend == "triton" and variant in VARIANTS else []
                 yield pytest.param(variant, dtype, clip, backend, id=f"{variant}-{label}-{backend}", marks=marks)
 
 
@@ -97,8 +96,7 @@ def assert_reports(twin, report):
 def test_contract(variant, dtype, clip, backend, device):
     name = variant.split("-")[0]
     options = {"clip": clip, "schedule": schedule, "ema": 0.7} | RULES[name] | VARIANTS.get(variant, {})
-    shapes = [(5, 9)] if backend == "triton" and device.type == "cpu" else [(5, 9), (), (3, 131)]
-    params = [parameter(*shape, dtype=dtype, device=device) for shape in shapes]
+    params = [parameter(*shape, dtype=dtype, device=device) for shape in [(5, 9), (), (3, 131)]]
     twin = Twin(name, params, backend, {"stats": True}, **options)
     for _ in range(2):
         report = twin.step()

@@ -190,16 +190,15 @@ class Run(RuleBasedStateMachine):
 
 
 def explore(backend, device, runs):
-    interpreted = backend == "triton" and device.type == "cpu"
     options = settings(
-        max_examples=max(runs // 10, 2) if interpreted else runs,
+        max_examples=runs // 10 if backend == "triton" else runs,  # each run there compiles several kernels
         stateful_step_count=20,
         derandomize=True,
         database=None,
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    run_machine(lambda: Run(backend, device, most_tensors=2 if interpreted else 5), settings=options)
+    run_machine(lambda: Run(backend, device, most_tensors=5), settings=options)
 
 
 @skips_quietly

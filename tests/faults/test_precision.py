@@ -21,15 +21,10 @@ from twin import (
 import fusedstep as fs
 
 
-def steps_for(backend, device, steps):
-    """Triton's interpreter takes a tenth of a second a step."""
-    return 4 if backend == "triton" and device.type == "cpu" else steps
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def test_updates_below_a_weights_last_digit_add_up(dtype, backend, device):
     weight = torch.nn.Parameter(torch.ones(3, dtype=dtype, device=device))
-    optimizer, steps = fs.Adam([weight], lr=1e-3, backend=backend), steps_for(backend, device, 500)
+    optimizer, steps = fs.Adam([weight], lr=1e-3, backend=backend), 500
     weight.grad = torch.tensor([1, 1e-3, 0], dtype=dtype, device=device)
     for _ in range(steps):
         optimizer.step()

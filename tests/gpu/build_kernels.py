@@ -1,7 +1,4 @@
-"""Compiles kernels for three GPUs, with none present, and prints what came out as JSON.
-
-It is a program of its own because Triton cannot compile in a process that interprets.
-"""
+"""Compiles kernels for a GPU that need not be present. `python build_kernels.py sm_90` prints what came out."""
 
 import json
 import re
@@ -17,16 +14,17 @@ from triton.compiler import ASTSource
 import fusedstep as fs
 from fusedstep.backends.gpu import compiler, passes, scalars
 from fusedstep.compiler.passes import Recipe, accumulate, measure, update
+from fusedstep.devices import sum_type
 from fusedstep.options import Group, Settings
 from fusedstep.state.layout import Layout
 from fusedstep.step.decide import Policy, decide
 
 TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
+    **{f"sm_{number}": GPUTarget("cuda", number, 32) for number in (75, 80, 86, 90)},
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 F32, F64, BF16, FP16 = torch.float32, torch.float64, torch.bfloat16, torch.float16
+GPU = torch.device("cuda")
 
 # Rules and formats meet only through fp32 values, so each has to appear once, not in every pairing.
 UPDATES = [
@@ -52,17 +50,26 @@ def kernels():
         group = optimizer._options(Group(optimizer.param_groups[0], Settings()))
         layout = Layout.of(param, group, False, False, {})
         extras = dict.fromkeys(["clamps", "averages", "stats", "maximize"], name in ("SGD", "Adamax"))
-        [only] = update(Recipe(group.static.rule, layout.weights, layout.moments, dtype, **extras))
+        sums = sum_type(GPU, dtype)
+        [only] = update(Recipe(group.static.rule, layout.weights, layout.moments, dtype, sums=sums, **extras))
         yield f"{name} {dtype} {master} {state}", compiler.kernel(only.program), passes.SIGNATURE
         if name in ("AdamW", "NovoGrad"):
             yield f"scalars of {name} {master} {state}", compiler.kernel(only.scalars), scalars.SIGNATURE
-    for dtype, p in [(F32, 2), (BF16, 1), (FP16, 2), (F64, 3)]:
-        program = measure(dtype, "f64", p)[-1].program
+    for dtype, p in [(F32, 2), (BF16, 2), (FP16, 3), (F64, 3)]:
+        program = measure(dtype, sum_type(GPU, dtype), p)[-1].program
         yield f"measure {dtype} {p}", compiler.kernel(program), passes.SIGNATURE
     yield "accumulate", compiler.kernel(accumulate(BF16, F32)), passes.SIGNATURE
-    yield "fold", compiler.fold(measure(F32, "f64", 2)[0].program), passes.FOLD_SIGNATURE
+    yield "fold", compiler.fold(measure(F32, sum_type(GPU, F32), 2)[0].program), passes.FOLD_SIGNATURE
     [verdict] = decide(Policy(fs.clip.GlobalNorm, 2, False, False, False, False, False))
     yield "scalars of the verdict", compiler.kernel(verdict), scalars.SIGNATURE
+
+
+def fp64_in_loops(ptx):
+    """The instructions on float64 that lie between a label and a branch back to it."""
+    labels = {match[1]: match.start() for match in re.finditer(r"^(\S+):", ptx, re.MULTILINE)}
+    loops = [ptx[labels[branch[1]] : branch.start()] for branch in re.finditer(r"\bbra(?:\.uni)?\s+(\S+);", ptx)]
+    assert any("ld.global" in loop for loop in loops)
+    return sum(len(re.findall(r"\.f64\b", loop)) for loop in loops)
 
 
 def describe(built):
@@ -85,15 +92,21 @@ def describe(built):
         "stores": bool(re.search(r"st\.global\S*\.(v4\.[bf]32|v2\.[bf]64)", code)),
         "spills": len(re.findall(r"(ld|st)\.local", code)) + int(re.search(r"STACK:(\d+)", usage)[1]),
         "atomics": bool(re.search(r"\b(atom|red)\.", code)),
+        "fp64 in loops": fp64_in_loops(code),
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
     }
 
 
+def build(kernel, signature, target):
+    """With the options that the back end would choose."""
+
+    def compiled(options):
+        return describe(triton.compile(ASTSource(kernel, signature), target=target, options=options))
+
+    options = compiler.fitted_options(target.backend == "cuda", lambda options: compiled(options)["spills"])
+    return compiled(options) | {"options": options}
+
+
 if __name__ == "__main__":
-    target = TARGETS[sys.argv[1]]
-    options = compiler.options(nvidia=target.backend == "cuda")
-    results = {
-        name: describe(triton.compile(ASTSource(kernel, signature), target=target, options=options))
-        for name, kernel, signature in kernels()
-    }
+    results = {name: build(kernel, signature, TARGETS[sys.argv[1]]) for name, kernel, signature in kernels()}
     print(json.dumps(results, indent=1))

@@ -1,22 +1,28 @@
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""What Triton and ptxas make of the kernels, for GPUs that need not be present."""
 
 import pytest
 
+build_kernels = pytest.importorskip("build_kernels", reason="needs Triton")
+slow = pytest.mark.slow
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
-def test_every_rule_and_format_compiles_to_vector_code_without_spills_or_atomics(target):
-    pytest.importorskip("triton")
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("build_kernels.py"), target]
-    kernels = json.loads(subprocess.check_output(command, env=environment, text=True))
+
+@pytest.mark.parametrize(
+    "target", ["sm_75", pytest.param("sm_80", marks=slow), "sm_86", pytest.param("sm_90", marks=slow), "gfx942"]
+)
+def test_every_rule_and_format_compiles_to_vector_code_without_spills_atomics_or_needless_fp64(target):
+    kernels = list(build_kernels.kernels())
     assert len(kernels) > 10
-    for name, code in kernels.items():
+    for name, kernel, signature in kernels:
+        code = build_kernels.build(kernel, signature, build_kernels.TARGETS[target])
         assert not code["spills"], name
         assert not code["atomics"], name
-        is_pass = not name.startswith(("fold", "scalars"))
-        assert code["loads"] or not is_pass, name
-        assert code["stores"] or not is_pass or name.startswith("measure"), name
+        if not name.startswith(("fold", "scalars")):
+            assert code["loads"], name
+            assert code["stores"] or name.startswith("measure"), name
+            assert target == "gfx942" or bool(code["fp64 in loops"]) == ("float64" in name), name
+
+
+@pytest.mark.parametrize(("plain", "roomy", "lifts"), [(0, 0, False), (3, 0, True), (3, 3, False)])
+def test_the_limit_on_registers_is_lifted_only_where_that_saves_spills(plain, roomy, lifts):
+    options = build_kernels.compiler.fitted_options(True, lambda options: roomy if "maxnreg" in options else plain)
+    assert ("maxnreg" in options) == lifts

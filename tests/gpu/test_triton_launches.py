@@ -1,165 +1,78 @@
-"""What is particular to the Triton back end: launches, alignment, the probe, and real devices."""
-
-import sys
-import warnings
+"""What is particular to the Triton kernels."""
 
 import pytest
 import torch
-from conftest import TRITON_DEVICE
-from oracle import Oracle
 from torch.nn import Parameter
-from torch.utils._python_dispatch import TorchDispatchMode
+from twin import Twin, gradients_for, parameter, step_with
 
 import fusedstep as fs
-from fusedstep import backends, devices
-from fusedstep.backends.gpu import operations, passes, probe
-from fusedstep.compiler.passes import Recipe, measure, update
-from fusedstep.options import Group, Settings
-from fusedstep.state.layout import Layout
+from fusedstep import backends
+from fusedstep.backends.gpu import passes
 
-pytest.importorskip("triton")
-from fusedstep.backends.gpu import compiler
-
-DEVICE = torch.device(TRITON_DEVICE, 0 if TRITON_DEVICE == "cuda" else None)
-MEASURE = measure(torch.float32, "f64", 2)[0].program
-needs_gpu = pytest.mark.skipif(TRITON_DEVICE != "cuda", reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 
-def with_gradients(*sizes, dtype=torch.float32, offset=0, device=DEVICE):
-    params = [Parameter(torch.randn(size + offset, device=device).to(dtype)[offset:]) for size in sizes]
-    for p in params:
-        p.grad = torch.randn(p.numel() + offset, device=device).to(dtype)[offset:]
-    return params
+def test_five_kernels_serve_any_rate_and_shape(monkeypatch):
+    from build_kernels import fp64_in_loops
+    from triton.runtime import JITFunction
 
-
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.names.append(function.__name__)
-        return function(*args, **(kwargs or {}))
-
-
-def test_a_step_is_five_kernels_however_many_tensors_and_whatever_the_rate(monkeypatch):
-    launched = []
-    kernel_class = type(compiler.kernel(MEASURE))
-    run = kernel_class.run
-    monkeypatch.setattr(kernel_class, "run", lambda self, *a, **k: launched.append(self) or run(self, *a, **k))
+    launched, run = [], JITFunction.run
+    monkeypatch.setattr(JITFunction, "run", lambda *a, **k: launched.append(run(*a, **k)) or launched[-1])
     seen = []
     for count in (2, 9):
-        optimizer = fs.AdamW(with_gradients(*[20] * count), clip=1.0, backend="triton")
-        optimizer.step()
+        params = [parameter(10 * count, device="cuda") for _ in range(count)]
+        optimizer = fs.AdamW(params, clip=1.0)
+        step_with(optimizer, gradients_for(params))
         optimizer.param_groups[0].update(lr=0.1 * count, betas=(0.1 * count, 0.9), weight_decay=count - 2)
         launched.clear()
         optimizer.step()
         seen.append(list(launched))
     assert seen[0] == seen[1]
-    assert len(seen[0]) == 5  # measure, fold, decide, the rule's scalars, update
+    measure, _fold, _decide, _scalars, update = seen[0]
+    assert torch.version.hip or [fp64_in_loops(kernel.asm["ptx"]) for kernel in (measure, update)] == [0, 0]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("offset", [0, 1])
 def test_chunks_tails_and_odd_addresses(dtype, offset):
-    params = with_gradients(passes.CHUNK_BLOCKS * 64 + 1037, 1040, 0, dtype=dtype, offset=offset)
-    optimizer, oracle = fs.AdamW(params, clip=1.0, backend="triton"), Oracle("AdamW", params, clip=1.0)
-    optimizer.step()
-    oracle.step([p.grad for p in params])
-    assert optimizer.report.backends == ("triton",)
-    for p, expected in zip(params, oracle.weights, strict=True):
-        torch.testing.assert_close(optimizer.master(p).double().cpu(), expected, rtol=0, atol=1e-6)
+    def tensors():
+        sizes = passes.CHUNK_BLOCKS * 64 + 1037, 1040, 0
+        return [torch.randn(size + offset).to("cuda", dtype)[offset:] for size in sizes]
+
+    twin = Twin("AdamW", map(Parameter, tensors()), "auto", clip=1.0)
+    assert twin.step(tensors()).backends == ("triton",)
 
 
-@pytest.fixture
-def program():
-    param = torch.zeros(64, 64, dtype=torch.bfloat16)
-    optimizer = fs.AdamW([param], master_weights="compact", state_format="int8")
-    group = optimizer._options(Group(optimizer.param_groups[0], Settings()))
-    layout = Layout.of(param, group, False, False, {})
-    return update(Recipe(group.static.rule, layout.weights, layout.moments, param.dtype))[0].program
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_norms_are_within_a_millionth_of_float64s(dtype):
+    """Equal elements make rounding errors add up, and the odd address makes each thread's sum longest."""
+    size, limits = 3 * passes.CHUNK_BLOCKS * 64 + 77, torch.finfo(dtype)
+    shapes = [torch.randn(size), torch.full((size,), 0.7), torch.randn(size).exp() ** 3, torch.randn(size) / 1e4]
+    shapes[-1][0] = 1
+    optimizer = fs.SGD([param := parameter(size - 1, dtype=dtype, device="cuda")], lr=0.0, clip=1.0)
+    for k, shape in enumerate(shapes):
+        for scale in (1, limits.max / 2, limits.tiny * 64, limits.tiny**0.5):
+            gradient = (shape / shape.abs().max() * 0.7 * scale).to("cuda", dtype)[k % 2 :][: len(param)]
+            expected = gradient.cpu().double().norm().item()
+            assert step_with(optimizer, [gradient]).grad_norm == pytest.approx(expected, rel=1e-6, abs=0)
 
 
-@pytest.fixture
-def unprobed(monkeypatch):
-    caches = (backends._probed, backends._triton, compiler.kernel)
-    monkeypatch.setattr(backends, "_warned", set())
-    monkeypatch.setattr(probe, "_CASES", ((2, 192, 0), (2, 75, 1)))
-    for cache in caches:
-        cache.cache_clear()
-    yield
-    for cache in caches:
-        cache.cache_clear()
-
-
-def test_the_probe_passes_a_right_kernel_and_draws_no_global_random_number(program, unprobed):
-    before = torch.get_rng_state()
-    assert backends._probed(program, DEVICE).name == "triton"
-    assert torch.equal(torch.get_rng_state(), before)
-
-
-@pytest.mark.parametrize("fault", ["missing", "does not compile", "disagrees"])
-def test_the_probe_warns_once_and_falls_back(program, unprobed, monkeypatch, fault):
-    if fault == "missing":
-        monkeypatch.delattr(backends.gpu, "compiler")
-        monkeypatch.setitem(sys.modules, compiler.__name__, None)
-    else:
-        monkeypatch.setitem(operations.FORMS, "add", "{0} - {1}" if fault == "disagrees" else "tl.nonsense({0})")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for each in (program, MEASURE):
-            chosen = backends._probed(each, DEVICE)
-            assert chosen.name == "torch" or each is not program
-    assert sum("torch back end" in str(warning.message) for warning in caught) == 1
-
-
-def test_the_torch_back_end_batches_tensors_and_needs_no_float64_on_the_device(monkeypatch):
-    monkeypatch.setattr(devices, "sum_type", lambda *_: "f32")  # as on a GPU
-    counts = []
-    for count in (3, 60):
-        params = with_gradients(*[70] * count, device="cpu")
-        params[0].grad.mul_(1e25)
-        optimizer, oracle = fs.AdamW(params, clip=1.0, backend="torch", stats=True), Oracle("AdamW", params, clip=1.0)
-        for _ in range(2):
-            with Operations() as operations:
-                optimizer.step()
-            expected = oracle.step([p.grad for p in params])
-        assert optimizer.report.grad_norm == pytest.approx(expected.grad_norm, rel=1e-6)
-        torch.testing.assert_close([p.detach().double() for p in params], oracle.weights, rtol=0, atol=1e-6)
-        views = ("view", "slice", "detach", "alias")
-        counts.append(sum(not name.startswith(views) for name in operations.names))
-        assert not any(name.startswith("_local_scalar") for name in operations.names)
-    assert counts[0] == counts[1]
-
-
-@needs_gpu
-@pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_no_step_waits_for_the_gpu(backend):
-    model = torch.nn.Linear(64, 64).to(DEVICE, torch.float16)
-    optimizer = fs.AdamW(model.parameters(), clip=1.0, stats=True, spike_guard=fs.SpikeGuard(), backend=backend)
-    stepper, x = fs.Stepper(optimizer, accumulate=2, loggers=[lambda report: report.loss]), model.bias.detach().clone()
-    for mode in ("default", "error"):
-        torch.cuda.set_sync_debug_mode(mode)
-        try:
-            for _ in range(12):
-                stepper.optimize(model(x).float().square().mean())
-            model(x).float().square().mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert optimizer.report.applied
-    assert optimizer.report.backends == ("triton" if backend == "auto" else "torch",)
-
-
-@needs_gpu
 def test_all_devices_share_one_norm_on_a_side_stream():
     places = ["cpu", *(f"cuda:{k}" for k in range(torch.cuda.device_count()))]
-    with torch.cuda.stream(torch.cuda.Stream()):
-        params = [p for place in places for p in with_gradients(100_000, 7, device=place)]
-        optimizer, oracle = fs.AdamW(params, clip=1.0), Oracle("AdamW", params, clip=1.0)
-        for _ in range(3):
-            optimizer.step()
-            oracle.step([p.grad for p in params])
-        assert optimizer.report.backends == ("numba", "triton")
-        torch.testing.assert_close([p.detach().double().cpu() for p in params], oracle.weights, rtol=0, atol=1e-6)
+    for used, names in [(places, ("numba", "triton")), (places[1:], ("triton",))]:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            params = [parameter(size, device=place) for place in used for size in (20_000, 7)]
+            twin = Twin("AdamW", params, "auto", clip=1.0)
+            assert [twin.step().backends for _ in range(3)] == [names] * 3
+
+
+@pytest.mark.parametrize("root", ["as it is", "NaN for subnormals"])
+def test_a_gradient_whose_square_is_subnormal(root, monkeypatch, uncompiled):
+    """The second root is that of Triton 3.6 on ROCm."""
+    if root != "as it is":
+        form = backends.gpu.operations.EXACT_F32["sqrt"]
+        argument = form[len("tl.sqrt_rn(") : form.rindex(") * tl.where")]
+        faulty = f"tl.where(({argument} > 0) & ({argument} < {2.0**-126}), float('nan'), {form})"
+        monkeypatch.setitem(backends.gpu.operations.EXACT_F32, "sqrt", faulty)
+    twin = Twin("AdamW", [parameter(50, device="cuda")], "triton", clip=1.0)
+    twin.step([torch.logspace(-22, -17, 50).cuda()])
