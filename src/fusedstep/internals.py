@@ -94,6 +94,11 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Callable[..., obj
     return list(before), list(after)
 
 
+def save_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+    before, after = optimizer._optimizer_state_dict_pre_hooks, optimizer._optimizer_state_dict_post_hooks
+    return list(before.values()), list(after.values())
+
+
 def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
     before, after = optimizer._optimizer_load_state_dict_pre_hooks, optimizer._optimizer_load_state_dict_post_hooks
     return list(before.values()), list(after.values())

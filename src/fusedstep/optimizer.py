@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, TypeVar
 
 import torch
 from torch.optim.optimizer import ParamsT
 
-from fusedstep import backends, checks, internals, legacy, views
+from fusedstep import backends, checks, devices, inherit, internals, legacy, masters, views
 from fusedstep.clip import Clip
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats import moments, weights
@@ -23,7 +24,7 @@ from fusedstep.options import SETTINGS, Group, GroupOptions, Settings
 from fusedstep.parallel import ranks
 from fusedstep.report import StepReport
 from fusedstep.spike_guard import SpikeGuard
-from fusedstep.state import checkpoint, progress
+from fusedstep.state import checkpoint, copies, progress
 from fusedstep.step.gradients import read_pairs
 from fusedstep.step.groups import Groups, Roster
 from fusedstep.step.replay import Engine, Scaling
@@ -42,6 +43,8 @@ class CommonKeywords(TypedDict, total=False):
     spike_guard: SpikeGuard | None
     max_skips: int | None
     ema: float | None
+    ema_warmup: float
+    ema_buffers: torch.nn.Module | None
     norm_group: ProcessGroup | None
 
 
@@ -68,6 +71,7 @@ class Optimizer(torch.optim.Optimizer):
     """A subclass passes its own options as `defaults`, and implements `_rule`."""
 
     _engine: Engine
+    _fixed: ClassVar[Mapping[str, Any]] = {}  # options that no checkpoint or pickle may change
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], keywords: Keywords) -> None:
         given: dict[str, Any] = dict(keywords)
@@ -75,13 +79,22 @@ class Optimizer(torch.optim.Optimizer):
             hint = checks.nearest(key, [*defaults, *SETTINGS, *_FORMATS])
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword {key!r}; did you mean {hint!r}?")
         defaults = defaults | {key: given.pop(key, default) for key, default in _FORMATS.items()}
-        self._start(Settings(**given))
+        defaults = {key: _unwrapped(value) for key, value in defaults.items()}
+        if isinstance(params, Iterable) and not isinstance(params, torch.Tensor | set):
+            params = list(params)  # type: ignore[assignment]
+        inherited, steps = inherit.keywords(params if isinstance(params, list) else (), _family(self))
+        self._start(Settings(**inherited | given))
+        if "schedule" in inherited.keys() - given.keys():
+            self._engine.store.progress["step"] = steps
         self._check_options(defaults)
+        self._chosen: Collection[str] = given.keys()
         super().__init__(params, defaults)
+        del self._chosen
         backends.require(self._engine.settings.backend, set())
 
     def _start(self, settings: Settings) -> None:
         self._engine = Engine(settings, Groups(type(self)._options, _read_rate))
+        inherit.offer(self._engine, _family(self))
 
     @property
     def state(self) -> defaultdict[torch.Tensor, Any]:
@@ -105,7 +118,7 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError("differentiable=True is not supported: autograd cannot see into the kernels")
         options = GroupOptions(
             rule=cls._rule(group),
-            maximize=checks.flag("maximize", group.get("maximize", False)),
+            maximize=group.get("maximize") is not None and group.flag("maximize"),
             master_weights=checks.choice("master_weights", group["master_weights"], weights.MODES),
             state_format=checks.choice("state_format", group["state_format"], moments.MODES),
             is_embedding=checks.flag("is_embedding", group.get("is_embedding", False)),
@@ -124,6 +137,7 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and progress.KEY in param_group:
             param_group = dict(param_group)  # it is another optimizer's
+            inherit.warn_of_lost(param_group, self._engine.settings, getattr(self, "_chosen", ()))
         groups = self.param_groups
         self.param_groups = groups[:0]  # torch would refuse a shared parameter without naming it
         try:
@@ -133,6 +147,7 @@ class Optimizer(torch.optim.Optimizer):
         named = {"param_names" in group for group in (*groups, param_group) if group["params"]}
         if len(named) > 1:
             raise ValueError("all optimizer param groups should be with/without names")
+        param_group.update({key: _unwrapped(param_group[key]) for key in self.defaults})
         self._check_keys(param_group)
         self._check_options(param_group)
         if not {id(p) for group in groups for p in group["params"]}.isdisjoint(map(id, param_group["params"])):
@@ -152,7 +167,8 @@ class Optimizer(torch.optim.Optimizer):
             if key in SETTINGS and (key not in self.defaults or callable(value)):
                 # ZeroRedundancyOptimizer puts the constructor's keywords into the groups, copies them back from
                 # here, and saves them. A process group cannot be saved, so a marker takes their place.
-                if value != _SEE_OPTIMIZER and getattr(Settings(**{key: value}), key) != getattr(settings, key):
+                is_marker = isinstance(value, str) and value == _SEE_OPTIMIZER
+                if not is_marker and dataclasses.replace(settings, **{key: value}) != settings:
                     raise ValueError(f"{key}={value!r} cannot be set for one group: pass it to the optimizer")
                 if key in ("clip", "spike_guard") and settings.needs_global_norm and settings.norm_group is None:
                     self._warn_of_local_norm()
@@ -208,34 +224,49 @@ class Optimizer(torch.optim.Optimizer):
 
     def master(self, param: torch.Tensor) -> torch.Tensor:
         """A copy of the parameter's full-precision value: fp32, or the parameter's own dtype if that is wider."""
-        return views.master(self._engine, self.param_groups, param)
+        return masters.read(self._engine, self.param_groups, param)
+
+    def set_master(self, param: torch.Tensor, value: torch.Tensor) -> None:
+        """Sets a weight and its master from a full-precision value. The moments and the average stay as they are."""
+        masters.write(self._engine, self.param_groups, param, value)
+
+    def export(self, model: torch.nn.Module, averaged: bool = False) -> dict[str, Any]:
+        """A copy of `model.state_dict()` with the masters, or the moving average, in place of the weights."""
+        return masters.export(self._engine, self.param_groups, model, checks.flag("averaged", averaged))
 
     def predicted(self, steps: float) -> contextlib.AbstractContextManager[None]:
         """Shows the weights as they are expected to be `steps` updates from now, and restores them on leaving."""
         return views.predicted(self._engine, self.param_groups, steps, type(self).__name__)
 
-    def averaged(self) -> contextlib.AbstractContextManager[None]:
-        """Shows the moving average that `ema=` keeps in place of the weights, and restores them on leaving."""
-        return views.averaged(self._engine, self.param_groups)
+    def averaged(self, model: torch.nn.Module | None = None) -> contextlib.AbstractContextManager[None]:
+        """Shows the moving average that `ema=` keeps in place of the weights, and restores them on leaving.
+
+        It also restores the running statistics of the model's norm layers. Without `model`, it looks for them.
+        """
+        return views.averaged(self._engine, self.param_groups, model)
 
     # Saving
 
     def state_dict(self) -> dict[str, Any]:
+        before, after = internals.save_hooks(self)
+        for hook in before:
+            hook(self)
+        with self._engine.lock:
+            saved = checkpoint.save(_as_owner(self))
+        for hook in after:
+            saved = result if (result := hook(self, saved)) is not None else saved
+        return saved
+
+    def share_memory(self) -> None:
+        """Makes all state now and moves it to shared memory, so that several processes can update it together."""
         engine = self._engine
-
-        def finish(_: object, saved: dict[str, Any]) -> None:
-            checkpoint.finish_saving(_as_owner(self), saved)
-
-        # Our format is made by a hook of its own, so that the user's hooks see the finished result.
-        with engine.lock, self.register_state_dict_post_hook(finish, prepend=True):
-            self._drop_strays()
-            return super().state_dict()
-
-    def _drop_strays(self) -> None:
-        """A tensor that has left the groups has no index to be saved under."""
-        listed = self._engine.groups.read_roster(self.param_groups).by_id
-        for param in [key for key in self.state if isinstance(key, torch.Tensor) and id(key) not in listed]:
-            del self.state[param]
+        with engine.lock, devices.outside_autograd():
+            engine.groups.read(self.param_groups, engine.settings)
+            for place, param in enumerate(engine.groups.roster.params):
+                layout, entry = masters.prepared(engine, place)
+                for key in layout.keys:
+                    entry[key].share_memory_()
+                engine.store.put(param, entry)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint of fusedstep's or of torch's. One that does not fit is refused, with nothing changed."""
@@ -244,24 +275,42 @@ class Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         """It names no internal class, so that any later release can open it."""
         engine = self._engine
-        own = {"settings": {key: getattr(engine.settings, key) for key in SETTINGS}, "progress": engine.store.progress}
-        return {"defaults": self.defaults, "param_groups": self.param_groups, "state": self.state, "fusedstep": own}
+        state, users_keys = copies.pack(self.state, engine.settings.ema is not None)
+        settings = {key: getattr(engine.settings, key) for key in SETTINGS}
+        own = {"settings": settings, "progress": engine.store.progress, "users_keys": users_keys}
+        own["buffers"] = engine.store.buffers.averages
+        return {"defaults": self.defaults, "param_groups": self.param_groups, "state": state, "fusedstep": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(legacy.optimizer(state))
-        if (
-            own := state.pop("fusedstep", None)
-        ) is not None:  # or torch's own load_state_dict was called on this object
+        own = state.pop("fusedstep", None)
+        if own is not None:  # or torch's own load_state_dict was called on this object
             self._start(Settings(**own["settings"]))
             self._engine.store.replace(record=own["progress"])
+            self._engine.store.buffers.averages = own.get("buffers", {})
         if "state" in state:
             self.state = state.pop("state")
         super().__setstate__(state)
+        for group in self.param_groups:
+            group.update(self._fixed)
+        if own is not None:
+            inherit.offer(self._engine, _family(self))
+            copies.unpack(self.state, own.get("users_keys", ()))
 
 
 def engine_of(optimizer: Optimizer) -> Engine:
     """For the rest of fusedstep. It is no attribute, as that would be public."""
     return optimizer._engine
+
+
+def _family(optimizer: Optimizer) -> type:
+    """The class that gives it its rule. Some wrappers are subclasses that are made on the spot."""
+    return next(cls for cls in type(optimizer).__mro__ if "_rule" in vars(cls))
+
+
+def _unwrapped(option: Any) -> Any:
+    """A tensor stays, as a scheduler may fill it in place."""
+    return option if isinstance(option, torch.Tensor) else checks.as_tuple(option)
 
 
 def _read_rate(group: Group) -> float:
@@ -273,7 +322,15 @@ def _as_owner(optimizer: Optimizer) -> checkpoint.Owner:
     roster = engine.groups.read_roster(groups)
     names = dict(zip(roster.by_id, roster.names, strict=True))
     return checkpoint.Owner(
-        optimizer.defaults, groups, engine.store, names, optimizer._check_options, optimizer._migrate
+        lineage=[cls.__name__ for cls in type(optimizer).__mro__],
+        defaults=optimizer.defaults,
+        fixed=optimizer._fixed,
+        settings=engine.settings,
+        param_groups=groups,
+        store=engine.store,
+        names=names,
+        options=optimizer._check_options,
+        migrate=optimizer._migrate,
     )
 
 
@@ -289,6 +346,7 @@ def prepare_loading(optimizer: Optimizer, saved: dict[str, Any]) -> Callable[[],
         with engine.lock, Uninterrupted():
             install()
             engine.forget_the_last_step()
+            inherit.offer(engine, _family(optimizer))
         for hook in after:
             hook(optimizer)
 

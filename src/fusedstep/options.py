@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from fusedstep import backends, checks, clip
@@ -29,6 +30,8 @@ class Settings:
     max_skips: int | None = 100
     ema: float | None = None
     norm_group: dist.ProcessGroup | None = None
+    ema_warmup: float = 0
+    ema_buffers: torch.nn.Module | None = None
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {"seed": checks.integer("seed", self.seed), "stats": checks.flag("stats", self.stats)}
@@ -38,6 +41,11 @@ class Settings:
             checked["max_skips"] = checks.integer("max_skips", self.max_skips, low=1)
         if self.ema is not None:
             checked["ema"] = checks.number("ema", self.ema, high=1, below=True)
+        checked["ema_warmup"] = checks.number("ema_warmup", self.ema_warmup)
+        if self.ema_buffers is not None and not isinstance(self.ema_buffers, torch.nn.Module):
+            raise ValueError(f"invalid ema_buffers: {checks.shown(self.ema_buffers)} (it must be the model)")
+        if self.ema is None and (checked["ema_warmup"] or self.ema_buffers is not None):
+            raise ValueError("ema_warmup and ema_buffers need ema=, such as ema=0.999")
         checks.choice("backend", self.backend, backends.NAMES)
         if self.schedule is not None and (not callable(self.schedule) or isinstance(self.schedule, type)):
             raise ValueError(f"invalid schedule: {self.schedule!r} (it must be a function from a step to a factor)")
@@ -54,6 +62,10 @@ class Settings:
     @property
     def needs_global_norm(self) -> bool:
         return self.clipping.uses_global_norm or self.spike_guard is not None
+
+    def decay(self, step: int) -> float:
+        """Of the moving average, at the update with this number."""
+        return min(self.ema or 0.0, step / (step + self.ema_warmup))
 
     def factor(self, step: int) -> float:
         if self.schedule is None:
@@ -97,8 +109,9 @@ class Group:
     def get(self, key: str, default: object = None) -> Any:
         value = self._values.get(key, default)
         parts = value if type(value) in (tuple, list) else [value]
-        self.is_volatile |= not all(isinstance(part, float | int | str | None) for part in parts)
-        return value
+        is_volatile = not all(isinstance(part, float | int | str | None) for part in parts)
+        self.is_volatile |= is_volatile
+        return checks.as_tuple(value) if is_volatile else value
 
     def number(self, key: str, **bounds: Any) -> float:
         return checks.number(key, self[key], **bounds)
@@ -108,11 +121,12 @@ class Group:
         return self.number(key) or None
 
     def flag(self, key: str) -> bool:
-        return checks.flag(key, self[key])
+        """As in torch, None is False."""
+        return self[key] is not None and checks.flag(key, checks.unboxed(self[key]))
 
     def betas(self) -> tuple[float, float]:
         betas = self["betas"]
         if not isinstance(betas, tuple | list) or len(betas) != 2:
-            raise ValueError(f"invalid betas: {betas!r} (it must be a pair of numbers)")
+            raise ValueError(f"invalid betas: {checks.shown(betas)} (it must be a pair of numbers)")
         first, second = (checks.number(f"betas[{k}]", beta, high=1, below=True) for k, beta in enumerate(betas))
         return first, second

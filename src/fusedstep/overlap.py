@@ -35,7 +35,7 @@ def check_storage(name: str, tensor: torch.Tensor) -> None:
 
 
 def check_elements(name: str, tensor: torch.Tensor) -> None:
-    if tensor.numel() and _overlaps_itself(tensor):
+    if tensor.numel() and overlaps_itself(tensor):
         raise ValueError(f"elements of {name} overlap in memory (is it an expanded tensor?)")
 
 
@@ -60,7 +60,7 @@ def _outline(tensor: torch.Tensor) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__={**interface, "typestr": f"|V{size}", "version": 3}))
 
 
-def _overlaps_itself(tensor: torch.Tensor) -> bool:
+def overlaps_itself(tensor: torch.Tensor) -> bool:
     if tensor.is_contiguous():
         return False
     dimensions = sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)

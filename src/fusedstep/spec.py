@@ -25,6 +25,7 @@ from fusedstep.rules.sgd import SGD
 
 _KEYWORDS = tuple(Keywords.__annotations__)
 _WORDS = {"true": True, "false": False, "none": None}
+_LONGEST = 4096  # characters
 
 
 def _inverse_sqrt(
@@ -101,7 +102,9 @@ def from_spec(params: ParamsT, spec: str, **keywords: Any) -> torch.optim.Optimi
     ('AdamW', 0.0001, (0.9, 0.98))
     """
     if not isinstance(spec, str):
-        raise TypeError(f"invalid spec: {spec!r} (it must be a string such as 'adam,lr=1e-4')")
+        raise TypeError(f"invalid spec: {checks.shown(spec)} (it must be a string such as 'adam,lr=1e-4')")
+    if len(spec) > _LONGEST:
+        raise ValueError(f"invalid spec: it has {len(spec):,} characters, and the limit is {_LONGEST:,}")
     name, *items = (item.strip() for item in spec.lower().split(","))
     if name not in _RECIPES:
         raise ValueError(_unknown("optimizer", name, _RECIPES))
@@ -135,7 +138,7 @@ def _options(name: str, items: list[str], keywords: dict[str, Any]) -> dict[str,
     for item in items:
         key, _, text = (part.strip() for part in item.partition("="))
         if not key or not text:
-            raise ValueError(f"invalid item in the spec: {item!r} (it must be key=value)")
+            raise ValueError(f"invalid item in the spec: {checks.shown(item)} (it must be key=value)")
         if key in pairs:
             way = "write beta1=...,beta2=..." if key == "betas" else "pass it to from_spec as a keyword"
             raise ValueError(f"{key} is a pair, which a spec cannot hold: {way}")
@@ -166,4 +169,5 @@ def _check_for_torch(key: str, value: object, default: object) -> None:
 
 
 def _unknown(what: str, word: str, valid: Collection[str]) -> str:
-    return f"unknown {what} {word!r}; did you mean {checks.nearest(word, valid)!r}? Valid are: {', '.join(valid)}"
+    hint = checks.nearest(word, valid)
+    return f"unknown {what} {checks.shown(word)}; did you mean {hint!r}? Valid are: {', '.join(valid)}"

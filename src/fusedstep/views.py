@@ -4,31 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
-from fusedstep import checks, devices
+from fusedstep import checks, devices, masters, norms, overlap, wrappers
 from fusedstep.backends.eager.backend import run_once
 from fusedstep.compiler import passes, rule
+from fusedstep.compiler.formats.weights import WEIGHT
 from fusedstep.interrupts import Uninterrupted
+from fusedstep.masters import ParamGroups
 from fusedstep.parallel import fsdp, shards
 from fusedstep.scan import mark_written
-from fusedstep.state.convert import Adopter
-from fusedstep.state.layout import Layout, check_weight
+from fusedstep.state import convert
 from fusedstep.step.replay import Engine
-
-ParamGroups = list[dict[str, Any]]
-
-
-def master(engine: Engine, param_groups: ParamGroups, param: torch.Tensor) -> torch.Tensor:
-    roster = engine.groups.read_roster(param_groups)
-    if id(param) not in roster.by_id:
-        raise ValueError("master() was given a tensor that is not among this optimizer's parameters")
-    name = roster.names[roster.by_id[id(param)]]
-    check_weight(name, param)
-    with torch.no_grad():
-        return Adopter(name, param, engine.store.state.get(param, {})).master()
 
 
 def predicted(
@@ -41,28 +29,71 @@ def predicted(
 
     def write(place: int) -> None:
         param, group = groups.roster.params[place], groups.roster.groups[place]
-        options, source = groups.options[group], engine.store.state[param]
-        layout = Layout.of(param, options, False, False, source)
-        entry = Adopter(groups.roster.names[place], param, source).bind(options.rule, layout)
+        options, (layout, entry) = groups.options[group], masters.prepared(engine, place)
         if count := int(entry[passes.COUNT]):
             lr = groups.rates[group] * engine.settings.factor(engine.store.follow(param_groups)["step"] + 1)
             inputs = {"lr": lr, "count": count, "steps": steps} | rule.inputs(options.rule)
             rounds = passes.predict(options.static.rule, layout.weights, layout.moments, layout.counts_rows)
-            run_once(rounds, layout.operand(0, param, entry), inputs)
+            run_once(rounds, operand := layout.operand(0, param, entry), inputs)
+            wrappers.write_back(shards.local(param), operand.arrays[WEIGHT])
 
     return _replaced(engine, param_groups, "predicted", write if steps else lambda place: None)
 
 
-def averaged(engine: Engine, param_groups: ParamGroups) -> contextlib.AbstractContextManager[None]:
-    if engine.settings.ema is None:
-        raise ValueError("averaged() needs an optimizer that was made with ema=, such as ema=0.999")
+def averaged(
+    engine: Engine, param_groups: ParamGroups, model: torch.nn.Module | None
+) -> contextlib.AbstractContextManager[None]:
+    masters.require_average(engine, "averaged()")
+    if model is not None and not isinstance(model, torch.nn.Module):
+        raise TypeError(f"averaged() takes the model, not a {type(model).__name__}")
 
     def write(place: int) -> None:
-        param = engine.groups.roster.params[place]
-        if (average := engine.store.state[param].get(passes.AVERAGE)) is not None:
-            shards.local(param).copy_(shards.unwrap(average, param))
+        weight = shards.local(engine.groups.roster.params[place])
+        weight.copy_(shards.local(masters.value_of(engine, place, averaged=True)).to(weight.dtype))
 
-    return _replaced(engine, param_groups, "averaged", write)
+    @contextlib.contextmanager
+    def view() -> Iterator[None]:
+        with _replaced(engine, param_groups, "averaged", write), _buffers_replaced(engine, model):
+            yield
+
+    return view()
+
+
+@contextlib.contextmanager
+def _buffers_replaced(engine: Engine, model: torch.nn.Module | None) -> Iterator[None]:
+    """Shows the buffers' averages, if they are kept. Running statistics are restored in any case."""
+    covered = engine.settings.ema_buffers
+    modules = [] if covered is None else list(covered.modules())
+    if model is not None or covered is None:
+        modules += norms.around(engine.groups.roster) if model is None else norms.of(model)
+    found = [
+        (module, name, buffer)
+        for module in modules
+        for name, buffer in module.named_buffers(recurse=False)
+        if not (torch.nn.parameter.is_lazy(buffer) or buffer.is_inference() or buffer.is_meta)
+        and buffer.layout is torch.strided
+        and not overlap.overlaps_itself(buffer)
+    ]
+    with devices.outside_autograd():
+        originals = [buffer.clone() for _, _, buffer in found]
+    try:
+        with devices.outside_autograd():
+            averages = engine.store.buffers.by_id(engine.settings)
+            for _, _, buffer in found:
+                buffer.copy_(averages.get(id(buffer), buffer))
+        yield
+    finally:
+        with Uninterrupted(), devices.outside_autograd():
+            for (module, name, buffer), original in zip(found, originals, strict=True):
+                if getattr(module, name, None) is buffer and buffer.shape == original.shape:
+                    buffer.copy_(original)
+                elif getattr(getattr(module, name, None), "shape", None) == original.shape:  # else it is a cache
+                    setattr(module, name, buffer.copy_(original))
+
+
+def _can_be_written(param: torch.Tensor) -> bool:
+    """A frozen parameter may have been emptied or freed since its last update."""
+    return convert.is_at_hand(param) and (param.requires_grad or convert.has_memory(param))
 
 
 @contextlib.contextmanager
@@ -75,7 +106,7 @@ def _replaced(engine: Engine, param_groups: ParamGroups, name: str, write: Calla
         try:
             with engine.lock, devices.outside_autograd():
                 for place, param in enumerate(params):
-                    if engine.store.state.get(param):
+                    if engine.store.state.get(param) and _can_be_written(param):
                         originals[param] = shards.local(param).clone()
                         write(place)
             mark_written([*originals, *map(shards.local, originals)])

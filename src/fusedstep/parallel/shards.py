@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusedstep import internals
+from fusedstep import internals, wrappers
 
 
 def is_distributed(tensor: object) -> bool:
@@ -36,9 +36,8 @@ def all_local(tensors: list[Any]) -> list[torch.Tensor]:
 
 
 def real(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's elements, outside autograd; a complex number is two of them."""
-    tensor = local(tensor)
-    tensor = tensor.detach() if tensor.requires_grad or type(tensor) is not torch.Tensor else tensor
+    """This rank's elements, outside autograd; a complex number is two of them. Of an opaque tensor it is a copy."""
+    tensor = wrappers.plain(local(tensor))
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -84,13 +84,15 @@ class Adam(Optimizer):
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
-        decoupled = issubclass(cls, AdamW) or group.flag("decoupled_weight_decay")
+        decoupled = group.flag("decoupled_weight_decay")
         l2, decay = (None, group.number("weight_decay")) if decoupled else (group.nonzero("weight_decay"), 0.0)
         return AdamRule(*group.betas(), group.number("eps"), l2, decay, group.flag("amsgrad"), group.flag("eps_hat"))
 
 
 class AdamW(Adam):
     """`torch.optim.AdamW`, fused: Adam with its weight decay decoupled from the gradient."""
+
+    _fixed: ClassVar = {"decoupled_weight_decay": True}
 
     def __init__(
         self,

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,26 +9,29 @@ from typing import Any
 import numpy as np
 import torch
 
-from fusedstep import devices
+from fusedstep import checks, devices
 from fusedstep.compiler.formats.moments import Int8
 from fusedstep.compiler.formats.weights import MASTER_ARRAYS
-from fusedstep.compiler.passes import COUNT
+from fusedstep.compiler.passes import AVERAGE, COUNT
 from fusedstep.compiler.rule import Rule
-from fusedstep.options import SETTINGS, GroupOptions
-from fusedstep.state import convert, progress
+from fusedstep.options import SETTINGS, GroupOptions, Settings
+from fusedstep.state import buffers, convert, origins, progress, recognise
 from fusedstep.state.convert import Entry
 from fusedstep.state.layout import Layout
+from fusedstep.state.names import unwrapped as unwrapped
 from fusedstep.state.store import Store
 
 _OURS_TO_KEEP = ("params", "param_names", "master_weights", "state_format")
-_WRAPPERS = re.compile(r"(?<![^./])(module|_orig_mod|_checkpoint_wrapped_module|_forward_module)\.")
 
 
 @dataclass(frozen=True)
 class Owner:
     """The optimizer, as a checkpoint sees it."""
 
+    lineage: list[str]  # the names of its class and of that one's bases
     defaults: dict[str, Any]
+    fixed: Mapping[str, Any]  # options that its class sets, whatever a checkpoint says
+    settings: Settings
     param_groups: list[dict[str, Any]]
     store: Store
     names: Mapping[int, str]  # of the parameters, by `id`
@@ -38,27 +39,45 @@ class Owner:
     migrate: Callable[[Entry, dict[str, Any], torch.Tensor], Entry]
 
 
-def finish_saving(owner: Owner, saved: dict[str, Any]) -> None:
-    """Turns what torch's `state_dict` has packed into our format, in place."""
-    record = owner.store.follow(owner.param_groups)
-    for group, packed in zip(owner.param_groups, saved["param_groups"], strict=True):
-        for index, param in zip(packed["params"], group["params"], strict=True):
-            if owner.store.state.get(param):
-                saved["state"][index] = convert.export(owner.store.state[param], param)
-        for key in packed.keys() & (set(SETTINGS) - owner.defaults.keys()):  # ZeroRedundancyOptimizer put them there
-            del packed[key]
-        packed.update({key: _plain(value) for key, value in packed.items()})
-        packed[progress.KEY] = copy.deepcopy(record) | {
-            "rule": _rule_name(owner.options(group).rule),
-            "keys": [" ".join(_held(saved["state"].get(index, {}))) for index in packed["params"]],
-        }
+def save(owner: Owner) -> dict[str, Any]:
+    """It changes nothing. A tensor that has left the groups has no index, so its state is left out."""
+    record = progress.read(owner.store.follow(owner.param_groups))
+    live, averages = owner.store.state, owner.settings.ema is not None
+    ignored = {"params", *(set(SETTINGS) - owner.defaults.keys())}  # ZeroRedundancyOptimizer puts keywords there
+    state: dict[Any, Any] = {}
+    groups: list[dict[str, Any]] = []
+    start = 0
+    for group in owner.param_groups:
+        indices = {id(param): index for index, param in enumerate(group["params"], start)}
+        start += len(group["params"])
+        keys = []
+        for param in group["params"]:
+            entry = live.get(param, {})
+            if not isinstance(entry, Mapping):
+                raise ValueError(f"the state of {owner.names[id(param)]} is a {type(entry).__name__}, not a dict")
+            is_users_average = not averages and not origins.is_ours(entry.get(AVERAGE))
+            if entry:
+                entry = state[indices[id(param)]] = convert.export(dict(entry), param, averages)
+            keys.append(" ".join(key for key in _held(entry) if not (key == AVERAGE and is_users_average)))
+        packed = {key: _plain(value) for key, value in group.items() if key not in ignored}
+        packed[progress.KEY] = record | {"rule": _rule_name(owner.options(group).rule), "keys": keys}
+        groups.append(packed | {"params": [indices[id(param)] for param in group["params"]]})
+    if groups and owner.settings.ema_buffers is not None:
+        groups[0][progress.KEY][buffers.KEY] = owner.store.buffers.save(owner.settings)
+    state |= {key: value for key, value in live.items() if not isinstance(key, torch.Tensor)}
+    return {"state": state, "param_groups": groups}
 
 
-def _plain(value: Any) -> Any:
-    """NumPy's scalars, which schedulers leave behind, do not load with `weights_only=True`."""
-    if type(value) in (tuple, list):
-        return type(value)(map(_plain, value))
-    return value.item() if isinstance(value, np.generic) else value
+def _plain(value: Any, depth: int = 8) -> Any:
+    """NumPy's scalars, which schedulers leave behind, and hydra's containers do not load with `weights_only=True`."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, torch.Tensor) or not depth:
+        return value
+    if isinstance(value, Mapping) and not isinstance(value, dict):
+        return {key: _plain(item, depth - 1) for key, item in value.items()}
+    value = checks.as_tuple(value)
+    return type(value)(_plain(item, depth - 1) for item in value) if type(value) in (tuple, list) else value
 
 
 def _rule_name(rule: Rule) -> str:
@@ -66,7 +85,7 @@ def _rule_name(rule: Rule) -> str:
 
 
 def _held(entry: Mapping[Any, Any]) -> list[str]:
-    return sorted(key for key, value in entry.items() if str(key).isidentifier() and value is not None)
+    return sorted(key for key, value in entry.items() if type(key) is str and key.isidentifier() and value is not None)
 
 
 @dataclass(frozen=True)
@@ -75,6 +94,7 @@ class _Saved:
 
     entry: Any
     keys: list[str] | None  # those that it was saved with, if fusedstep saved it
+    is_of_counterpart: bool  # torch's class of the same name saved it, so any further keys are the user's
 
 
 def prepare_loading(owner: Owner, saved: Any) -> Callable[[], None]:
@@ -82,27 +102,29 @@ def prepare_loading(owner: Owner, saved: Any) -> Callable[[], None]:
     if not isinstance(saved, Mapping) or not isinstance(saved.get("state"), Mapping):
         raise ValueError("not an optimizer's state dict: it needs a dict 'state' and a list 'param_groups'")
     groups = _match_groups(owner.param_groups, saved.get("param_groups"))
-    records = [progress.read(group[progress.KEY]) for group in groups if progress.KEY in group]
-    if records and (len(records) < len(groups) or any(record != records[0] for record in records)):
-        raise ValueError(f"the checkpoint's groups do not all have the same {progress.KEY!r} entry")
-    listed = {index for group in groups for index in group["params"]}
-    if strays := [index for index in saved["state"] if index not in listed]:
-        raise ValueError(f"the checkpoint has state for {strays[0]!r}, which none of its groups lists")
-
+    record = _progress(owner, groups, saved["state"])
+    state: dict[Any, Any] = _foreign_state(groups, saved["state"])
     merged = [_merge(owner, live, group) for live, group in zip(owner.param_groups, groups, strict=True)]
-    state: dict[torch.Tensor, Entry] = {}
+    if all(_names(group) is not None for group in groups if group["params"]):
+        for values, group in zip(merged, groups, strict=True):
+            if "param_names" in group:
+                values.setdefault("param_names", list(map(str, group["param_names"] or ())))
+
     with devices.outside_autograd():
         for live, group, values in zip(owner.param_groups, groups, merged, strict=True):
             options = owner.options(values)
-            for param, part in zip(live["params"], _parts(live, group, saved["state"], options.rule), strict=True):
+            parts = _parts(owner, live, group, saved["state"], options.rule)
+            for param, part in zip(live["params"], parts, strict=True):
                 if entry := _load_entry(owner, owner.names[id(param)], param, part, values, options):
                     state[param] = entry
+                    if COUNT in entry or part.keys is None:
+                        record["step"] = max(record["step"], progress.count(entry.get(COUNT, 1)))
 
-    steps = max((int(entry.get(COUNT, 1)) for entry in state.values()), default=0)
-    record = records[0] if records else progress.start(owner.store.progress["seed"])
-    record["step"] = max(record["step"], steps)
+    held = [group[progress.KEY][buffers.KEY] for group in groups if buffers.KEY in group.get(progress.KEY, ())]
+    averages = buffers.Buffers.load(held[0] if held and record["step"] else {}, owner.settings)
 
     def install() -> None:
+        owner.store.buffers = averages
         for live, values in zip(owner.param_groups, merged, strict=True):
             live.clear()
             live.update(values | {progress.KEY: record})
@@ -113,18 +135,38 @@ def prepare_loading(owner: Owner, saved: Any) -> Callable[[], None]:
     return install
 
 
+def _progress(owner: Owner, groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any]) -> progress.Progress:
+    """That of the group which has come furthest: others may have been added to the checkpoint since it was saved."""
+    records = [progress.read(group[progress.KEY]) for group in groups if progress.KEY in group]
+    for g, group in enumerate(groups):
+        if records and progress.KEY not in group and any(index in state for index in group["params"]):
+            raise ValueError(f"group {g} of the checkpoint has state, but lacks the others' {progress.KEY!r} entry")
+    record = max(records, key=lambda each: each["step"], default=progress.start(owner.store.progress["seed"]))
+    if owner.settings.spike_guard is None:  # a guard in a later run must not judge by norms from long ago
+        record["accepted"] = record["rejected"] = ""
+    return record
+
+
+def _foreign_state(groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """What wrappers keep under keys of their own. A key that looks like a parameter's is one that has been lost."""
+    listed = {index for group in groups for index in group["params"]}
+    foreign = {key: value for key, value in state.items() if key not in listed}
+    for key, value in foreign.items():
+        is_name = any(isinstance(index, str) for index in listed) and isinstance(value, Mapping)
+        if isinstance(key, int | torch.Tensor) or is_name:
+            raise ValueError(f"the checkpoint has state for {checks.shown(key)}, which none of its groups lists")
+    return convert.copied(foreign)
+
+
 def _names(group: Mapping[str, Any]) -> list[str] | None:
     names = group.get("param_names")
     if names is None:
         return None
     if not isinstance(names, list | tuple) or len(names) != len(group["params"]):
         raise ValueError("a group's 'param_names' do not pair with its 'params'")
+    if any(isinstance(name, list | dict) or (isinstance(name, int) and abs(name) > 2**64) for name in names):
+        raise ValueError(f"a group's 'param_names' are no names: {checks.shown(names)}")
     return [unwrapped(str(name)) for name in names]
-
-
-def unwrapped(name: str) -> str:
-    """Without the prefixes that DDP, torch.compile and their kin add."""
-    return _WRAPPERS.sub("", name)
 
 
 def _by_name(live: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
@@ -150,7 +192,7 @@ def _match_groups(live: list[dict[str, Any]], saved: Any) -> list[Mapping[str, A
             found = next((other for other in left if sorted(_names(other) or ()) == wanted), None)
             if found is None:
                 odd = sorted(set(wanted) ^ set(_names(left[0]) or ())) or wanted
-                raise ValueError(f"group {g} has other parameters than in the checkpoint: {', '.join(odd[:10])}")
+                raise ValueError(f"group {g} has other parameters than in the checkpoint: {', '.join(odd[:10]):.500}")
         if len(found["params"]) != len(group["params"]):
             raise ValueError(
                 f"group {g} has {len(group['params'])} parameters, the checkpoint's {len(found['params'])}"
@@ -162,25 +204,41 @@ def _match_groups(live: list[dict[str, Any]], saved: Any) -> list[Mapping[str, A
 
 def _merge(owner: Owner, live: dict[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
     """The saved options replace the live ones, as in torch, but for the formats."""
+    if (other := recognise.other_class(saved, owner.lineage, owner.defaults)) is not None:
+        kept = ", ".join(moment.key for moment in owner.options(live).rule.moments()) or "no moment"
+        raise ValueError(f"the checkpoint is of torch's {other}, not of {owner.lineage[0]}, which keeps {kept}")
     if progress.KEY in saved and (missing := owner.defaults.keys() - saved.keys() - set(_OURS_TO_KEEP)):
         raise ValueError(f"a group of the checkpoint lacks {', '.join(sorted(missing))}: is it another optimizer's?")
+    for key, value in saved.items():
+        if value is None and live.get(key) is True and key not in ("foreach", "fused"):
+            raise ValueError(f"the checkpoint's option {checks.shown(key)} is None, not True or False")
     ignored = {*_OURS_TO_KEEP, progress.KEY, *(set(SETTINGS) - owner.defaults.keys())}
-    return live | copy.deepcopy({key: value for key, value in saved.items() if key not in ignored})
+    return live | convert.copied({key: value for key, value in saved.items() if key not in ignored}) | dict(owner.fixed)
 
 
-def _parts(live: dict[str, Any], saved: Mapping[str, Any], state: Mapping[Any, Any], rule: Rule) -> list[_Saved]:
+def _saved_keys(saved: Mapping[str, Any], state: Mapping[Any, Any], rule: Rule) -> Sequence[str | None]:
+    record, indices = saved.get(progress.KEY, {}), saved["params"]
+    if "rule" not in record and "keys" not in record:  # ZeroRedundancyOptimizer saves the live record
+        return [None] * len(indices)
+    if not isinstance(record.get("rule"), str) or record["rule"] != _rule_name(rule):
+        found = checks.shown(record.get("rule"))
+        raise ValueError(f"the checkpoint is of the rule {found}, not of {_rule_name(rule)!r}")
+    keys = record.get("keys")
+    if isinstance(keys, list | tuple) and len(keys) <= len(indices) and all(isinstance(k, str) for k in keys):
+        added = indices[len(keys) :]  # by the user, to resume with more parameters
+        if not any(index in state for index in added):
+            return [*keys, *[""] * len(added)]
+    raise ValueError("the checkpoint's list of state keys is damaged")
+
+
+def _parts(
+    owner: Owner, live: dict[str, Any], saved: Mapping[str, Any], state: Mapping[Any, Any], rule: Rule
+) -> list[_Saved]:
     """Each live parameter's part."""
-    record, count = saved.get(progress.KEY, {}), len(saved["params"])
-    keys: Sequence[Any] = [None] * count
-    if "rule" in record or "keys" in record:  # ZeroRedundancyOptimizer saves the live record, which has neither
-        if record.get("rule") != _rule_name(rule):
-            raise ValueError(f"the checkpoint is of the rule {record.get('rule')!r}, not of {_rule_name(rule)!r}")
-        keys = record.get("keys")
-        if not isinstance(keys, list | tuple) or len(keys) != count or not all(isinstance(k, str) for k in keys):
-            raise ValueError("the checkpoint's list of state keys is damaged")
+    count, is_of_counterpart = len(saved["params"]), recognise.is_of_counterpart(saved, owner.lineage)
     parts = [
-        _Saved(state.get(index, {}), None if held is None else held.split())
-        for index, held in zip(saved["params"], keys, strict=True)
+        _Saved(state.get(index, {}), None if held is None else held.split(), is_of_counterpart)
+        for index, held in zip(saved["params"], _saved_keys(saved, state, rule), strict=True)
     ]
     order: Sequence[int] = range(count)
     ours, theirs = _names(live) or [], _names(saved) or []
@@ -209,13 +267,29 @@ def _load_entry(
                 source = {key: value for key, value in source.items() if key in part.keys or key not in alternatives}
         # A distributed checkpoint leaves out the state of a frozen parameter.
         missing = set(part.keys) - held if held or param.requires_grad else set()
-    elif held:
-        moments = options.rule.moments()
-        missing = {m.key for m in moments if m.key not in held and not Int8(m.key, m.kind).arrays().keys() <= held}
-        missing |= {COUNT} - held if options.rule.saves_count else set()
     else:
-        missing = set()
+        missing = _missing_from_foreign(owner, name, held, part, options.rule)
     if missing:
         raise ValueError(f"the checkpoint's state of {name} lacks {', '.join(sorted(missing))}")
-    layout = Layout.of(param, options, False, False, source)
+    averages = owner.settings.ema is not None or AVERAGE in (part.keys or ())
+    if not source or not convert.is_at_hand(param):  # it is checked at the parameter's first step
+        entry = convert.copied(source)
+        origins.remember(param, {key: value for key, value in entry.items() if key != AVERAGE or averages})
+        return entry
+    layout = Layout.of(param, options, averages, False, source)
     return convert.Adopter(name, param, source, copies=True).load(layout)
+
+
+def _missing_from_foreign(owner: Owner, name: str, held: set[str], part: _Saved, rule: Rule) -> set[str]:
+    """For an entry that does not say what it was saved with."""
+    moments = rule.moments()
+    missing = {m.key for m in moments if m.key not in held and not Int8(m.key, m.kind).arrays().keys() <= held}
+    if not held or (part.is_of_counterpart and COUNT not in held and len(missing) == len(moments)):
+        return set()  # the parameter has had no update
+    unused = recognise.unused_moments(held, [m.key for m in moments])
+    if unused and not missing and not part.is_of_counterpart:
+        raise ValueError(
+            f"the checkpoint's state of {name} has {', '.join(unused)}, which {owner.lineage[0]} does not keep: "
+            "is it another optimizer's?"
+        )
+    return missing | ({COUNT} - held if rule.saves_count else set())

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
 import torch
 
-from fusedstep import checks, devices, overlap
+from fusedstep import checks, devices, overlap, wrappers
 from fusedstep.backends import base
 from fusedstep.backends.base import Operand
 from fusedstep.backends.eager.backend import run_once
@@ -22,45 +23,119 @@ from fusedstep.compiler.formats.moments import Float, Int8, Kind, MomentFormat
 from fusedstep.compiler.passes import AVERAGE, COUNT, ROW_COUNTS
 from fusedstep.compiler.rule import Rule
 from fusedstep.compiler.values import BLOCK
+from fusedstep.options import GroupOptions
 from fusedstep.parallel import shards
-from fusedstep.state import progress
+from fusedstep.state import origins, progress, surgery
 from fusedstep.state.layout import Layout, block_rows
 
 Entry: TypeAlias = dict[str, Any]
 
-_SCALES = "_scales"
+_CODES, _SCALES = "_codes", "_scales"
 _SMALL = 16384  # elements: a saved array of up to this size is a copy
 _COUNT_DTYPES = (torch.int64, torch.int32, torch.float64, torch.float32)
 
 
-def export(entry: Entry, param: torch.Tensor) -> Entry:
+def is_at_hand(param: torch.Tensor) -> bool:
+    """False for a lazy parameter, or a frozen one that has been emptied or quantised. Its state is left as it is."""
+    if torch.nn.parameter.is_lazy(param) or param.is_meta:
+        return False
+    return param.requires_grad or (param.numel() > 0 and param.dtype.to_real() in floats.DTYPES)
+
+
+def export(entry: Entry, param: torch.Tensor, averages: bool) -> Entry:
     """The saved form of an entry: one that torch's optimizers load, gloo gathers, and any number of ranks split."""
+    entry = surgery.mended(entry, param, averages) if is_at_hand(param) else entry
     saved = dict(entry)
     for key, value in entry.items():
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, torch.Tensor) or not isinstance(key, str) or not has_memory(value):
             continue
-        shard = shards.local(value)
+        shard, codes = shards.local(value), entry.get(key.removesuffix(_SCALES) + _CODES)
         if key == COUNT:
             saved[key] = value.to(devices.CPU, torch.float64, copy=True)
         elif value.dtype is torch.int16 and key in weights.MASTER_ARRAYS:
-            pairs = (
-                shard.contiguous().view(-1).as_strided((shard.numel(),), (1,)).view(torch.uint8).view(*shard.shape, 2)
-            )
-            saved[key] = shards.wrap(pairs, param, (*param.shape, 2))
-        elif str(key).endswith(_SCALES) and not _scales_follow_rows(param):
-            rows, columns = block_rows(shards.local(param))
+            flat = shard.contiguous().as_strided((shard.numel(),), (1,))
+            saved[key] = shards.wrap(flat.view(torch.uint8).view(*shard.shape, 2), param, (*value.shape, 2))
+        elif key.endswith(_SCALES) and codes is not None and _needs_a_scale_each(value, codes):
+            rows, columns = block_rows(shards.local(codes))
             repeated = shard.repeat_interleave(BLOCK, dim=1)[:rows, :columns]
-            saved[key] = shards.wrap(repeated.reshape(shards.local(param).shape).contiguous(), param)
-    return {key: value.clone() if _is_small(value) else value for key, value in saved.items()}
+            saved[key] = shards.wrap(repeated.reshape(shards.local(codes).shape).contiguous(), param)
+        if type(saved[key]) is torch.Tensor and saved[key].numel() <= _SMALL:
+            saved[key] = saved[key].detach().clone()
+    return saved
 
 
-def _is_small(value: object) -> bool:
-    return type(value) is torch.Tensor and value.numel() <= _SMALL
+def has_memory(value: torch.Tensor) -> bool:
+    """It has none while its storage is freed for offloading."""
+    return (found := origins.memory(value)) is not None and (found.nbytes() > 0 or not shards.local(value).numel())
+
+
+def _needs_a_scale_each(scales: torch.Tensor, codes: torch.Tensor) -> bool:
+    return not _scales_follow_rows(codes) and scales.shape != codes.shape
+
+
+def copied(values: Mapping[Any, Any], device: torch.device | None = None) -> dict[Any, Any]:
+    """A deep copy of what a checkpoint has besides fusedstep's own state. As in torch, tensors go to `device`."""
+    result = {}
+    for key, value in values.items():
+        try:
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                value = value.detach()
+            value = copy.deepcopy(value)
+            result[key] = value.to(device) if device and isinstance(value, torch.Tensor) else value
+        except (RuntimeError, TypeError) as error:  # too deep a nest is among the first
+            raise ValueError(f"the checkpoint's {checks.shown(key)} cannot be copied: {error}") from error
+    return result
 
 
 def _scales_follow_rows(param: torch.Tensor) -> bool:
     """Whether each shard's blocks are blocks of the whole tensor too. If not, each element saves its own scale."""
     return param.dim() > 1 and shards.keeps_rows_whole(param)
+
+
+def prepare(
+    name: str,
+    param: torch.Tensor,
+    live: Any,
+    options: GroupOptions,
+    averages: bool,
+    is_sparse: bool = False,
+    home: torch.device = devices.CPU,
+) -> tuple[Layout, Entry]:
+    """A parameter's live state as a step needs it, in a new dict. What the user has put there stays if it can."""
+    if not isinstance(live, Mapping):
+        raise ValueError(f"the state of {name} is a {type(live).__name__}, not a dict")
+    source = surgery.mended(live, param, averages)
+    if not averages and origins.is_ours(source.get(AVERAGE)):
+        del source[AVERAGE]
+        _warn("the state has a moving average, which is dropped: without ema= it would fall behind the weights")
+    layout = Layout.of(param, options, averages, is_sparse, source)
+    formats = tuple(_format_for(source.get(m.key), m, param, options.state_format) for m in layout.moments)
+    layout = dataclasses.replace(layout, moments=formats)
+    entry = Adopter(name, param, source, home).bind(options.rule, layout)
+    origins.remember(param, {key: entry[key] for key in layout.keys}, live.values())
+    for key in layout.keys:
+        if origins.is_shared(live.get(key)) and origins.memory(entry[key]) is not origins.memory(live[key]):
+            _warn(
+                f"the state {key!r} is in shared memory, but a step cannot use it as it is ({live[key].dtype} on "
+                f"{live[key].device}), so other processes will not see it change: this one goes on with a copy"
+            )
+    return layout, entry
+
+
+def _format_for(value: Any, asked: MomentFormat, param: torch.Tensor, mode: str) -> MomentFormat:
+    """The user's own tensor keeps a dtype that torch would use, but for fp16, in which a square underflows."""
+    if not (origins.is_shared(value) or (mode == "fp32" and _is_the_users(value))):
+        return asked
+    usable = floats.arithmetic(param.dtype), torch.bfloat16 if param.dtype is torch.bfloat16 else None
+    return Float(asked.key, asked.kind, value.dtype.to_real()) if value.dtype in usable else asked
+
+
+def _is_the_users(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not origins.is_ours(value)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 class Adopter:
@@ -77,32 +152,42 @@ class Adopter:
         home: torch.device = devices.CPU,
         copies: bool = False,
     ) -> None:
-        if not isinstance(source, Mapping):
-            raise ValueError(f"the state of {name} is a {type(source).__name__}, not a dict")
         self._name = name
         self._param = param
-        self._weight = shards.local(param).detach()
+        self._weight = wrappers.plain(shards.local(param))
         self._source = {key: value for key, value in source.items() if value is not None}
+        self._given = set(map(origins.memory, self._source.values()))
+        self._blanks = {key: None for key, value in source.items() if value is None}
         self._home, self._copies = home, copies
         self._entry: Entry = {}
 
     def load(self, layout: Layout) -> Entry:
         """What the source holds, and no more. Masters keep their format, as the weights may not be loaded yet."""
+        self._read(layout)
+        origins.remember(self._param, self._entry)
+        return self._entry | copied(self._rest(layout), self._weight.device)
+
+    def _rest(self, layout: Layout) -> Entry:
+        """The user's own keys."""
+        ours = {*layout.keys, *(moment.key for moment in layout.moments)}
+        return {key: None for key in self._blanks if key not in ours} | self._source
+
+    def _read(self, layout: Layout) -> None:
         for moment in layout.moments:
             self._moment(moment)
         for key in layout.cells:
             if key in self._source:
                 self._entry[key] = self._number(key)
         self._master()
-        if AVERAGE in self._source:
+        if layout.averages and AVERAGE in self._source:
             self._keep(AVERAGE, self._take_float(AVERAGE), floats.arithmetic(self._param.dtype))
         if ROW_COUNTS in self._source:
             self._row_counts()
-        return self._entry | (copy.deepcopy(self._source) if self._copies else self._source)
 
     def bind(self, rule: Rule, layout: Layout) -> Entry:
         """All that a step needs."""
-        entry = self._entry = self.load(layout)
+        self._read(layout)
+        entry = self._entry
         missing = [moment for moment in layout.moments if not moment.arrays().keys() <= entry.keys()]
         if COUNT not in entry and len(missing) < len(layout.moments):
             entry[COUNT] = self._cell(1, torch.int64)  # torch's SGD keeps no count
@@ -121,11 +206,15 @@ class Adopter:
         self._convert_master(layout.weights)
         if layout.averages and AVERAGE not in entry:
             entry[AVERAGE] = self._read_master()
-        return entry
+        return entry | self._rest(layout)
 
     def master(self) -> torch.Tensor:
         self._master()
         return self._read_master()
+
+    def average(self) -> torch.Tensor:
+        self._keep(AVERAGE, self._take_float(AVERAGE), floats.arithmetic(self._param.dtype))
+        return cast(torch.Tensor, self._entry[AVERAGE])
 
     # Reading the source
 
@@ -135,17 +224,18 @@ class Adopter:
     def _take(self, key: str, *shapes: Sequence[int]) -> torch.Tensor:
         """This rank's part of an array that has one of `shapes`, or the parameter's."""
         value = self._source.pop(key, None)
-        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided or value.is_nested:
             raise self._error(key, "it is missing" if value is None else f"{type(value).__name__} is no dense tensor")
         shapes = shapes or (self._param.shape,)
         if all(tuple(value.shape) != tuple(shape) for shape in shapes):
             raise self._error(key, f"it has shape {list(value.shape)}, not {list(shapes[0])}")
         try:
             shard = shards.unwrap(value, self._param)
-            overlap.check_storage("it", shard)
+            if not wrappers.is_subclass(shard):
+                overlap.check_storage("it", shard)
         except ValueError as error:
             raise self._error(key, error) from None
-        return shard.detach() if shard.requires_grad else shard
+        return wrappers.plain(shard)
 
     def _take_float(self, key: str) -> torch.Tensor:
         value = self._take(key)
@@ -186,11 +276,15 @@ class Adopter:
         return torch.empty_like(self._weight, dtype=dtype)
 
     def _keep(self, key: str, value: torch.Tensor, dtype: torch.dtype, copies: bool | None = None) -> None:
-        """Stores `value`, laid out in memory as the weight is, so that a kernel can walk the two together."""
+        """Stores `value`, laid out as the weight is, so that a kernel can walk the two together.
+
+        A tensor of the user's keeps its own layout, as the user may hold it.
+        """
         weight = self._weight
         in_order = base.same_order(value, weight) if base.is_dense(weight) else base.is_dense(value)
-        plain = type(value) is torch.Tensor and not (value.is_neg() or value.is_conj() or value.is_inference())
-        fits = in_order and plain and (value.dtype, value.device) == (dtype, weight.device)
+        if not in_order and (origins.is_shared(value) or _is_the_users(value)) and origins.memory(value) in self._given:
+            in_order = not overlap.overlaps_itself(value)
+        fits = in_order and not value.is_inference() and (value.dtype, value.device) == (dtype, weight.device)
         if not fits or (self._copies if copies is None else copies):
             value = self._new(dtype).copy_(value)
         self._entry[key] = shards.wrap(value, self._param)
@@ -204,6 +298,9 @@ class Adopter:
 
     def _moment(self, target: MomentFormat) -> None:
         packed = Int8(target.key, target.kind)
+        if target.key in self._source and all(origins.is_ours(self._source.get(key)) for key in packed.arrays()):
+            for key in packed.arrays():  # the user has set the moment, under torch's key
+                del self._source[key]
         if packed.arrays().keys() & self._source.keys():
             if target.key in self._source:
                 raise self._error(target.key, "it is there both as numbers and as int8 codes")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusedstep import overlap
+from fusedstep import overlap, wrappers
 from fusedstep.backends.base import Operand
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats import floats, weights
@@ -77,13 +77,14 @@ def _moment_format(moment: Moment, param: torch.Tensor, mode: str, by_row: bool)
 
 
 def check_weight(name: str, param: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(param):
+        raise ValueError(f"{name} belongs to a lazy module, and has no value before that module's first forward")
     weight = shards.local(param)
     if weight.dtype not in (*floats.DTYPES, torch.complex64, torch.complex128):
         raise ValueError(f"{name} has dtype {weight.dtype}, which cannot be trained")
     if weight.layout is not torch.strided or weight.is_nested:
         raise ValueError(f"{name} has layout {weight.layout}; only dense parameters can be trained")
-    if weight.is_neg() or weight.is_conj():
-        raise ValueError(f"{name} is a lazily negated or conjugated view: call resolve_neg() or resolve_conj() on it")
     if weight.is_inference():
         raise ValueError(f"{name} was made in inference mode, so it cannot be trained: clone it")
-    overlap.check_storage(name, weight)
+    if not wrappers.is_subclass(weight):
+        overlap.check_storage(name, weight)

@@ -14,7 +14,9 @@ from typing import TypedDict
 from fusedstep import checks
 
 KEY = "fusedstep"
+KEYWORDS = "keywords"  # in the live entry only: the names of those that the optimizer was given
 VERSION = 1
+_LONGEST_HISTORY = 2**24  # characters
 
 
 class Progress(TypedDict):
@@ -35,14 +37,15 @@ def start(seed: int, step: int = 0) -> Progress:
 def count(value: object) -> int:
     found = checks.integer("step count", checks.unboxed(value))
     if found > 2**53:
-        raise ValueError(f"invalid step count: {found} (it must be at most 2**53)")
+        raise ValueError(f"invalid step count: {checks.shown(found)} (it must be at most 2**53)")
     return found
 
 
 def check_version(saved: object, what: str) -> None:
     version = checks.integer(f"{what}'s format version", saved, low=1)
     if version > VERSION:
-        raise ValueError(f"{what} has format version {version}, but this fusedstep reads up to {VERSION}: upgrade it")
+        found = checks.shown(version)
+        raise ValueError(f"{what} has format version {found}, but this fusedstep reads up to {VERSION}: upgrade it")
 
 
 def read(saved: object) -> Progress:
@@ -64,10 +67,12 @@ def read(saved: object) -> Progress:
 
 
 def read_history(text: object) -> list[float]:
+    if isinstance(text, str) and len(text) > _LONGEST_HISTORY:
+        raise ValueError(f"invalid spike guard history: it has over {_LONGEST_HISTORY:,} characters")
     with contextlib.suppress(ValueError):
         if isinstance(text, str) and all(map(math.isfinite, history := list(map(float, text.split())))):
             return history
-    raise ValueError(f"invalid spike guard history: {text!r}")
+    raise ValueError(f"invalid spike guard history: {checks.shown(text)}")
 
 
 def write_history(history: list[float]) -> str:

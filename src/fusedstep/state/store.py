@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fusedstep.state import progress
+from fusedstep.state.buffers import Buffers
 from fusedstep.state.progress import Progress
 
 
@@ -18,6 +19,7 @@ class Store:
     def __init__(self, seed: int) -> None:
         self._state: defaultdict[Any, Any] = defaultdict(dict)
         self._progress = progress.start(seed)
+        self.buffers = Buffers()
         self._book: Callable[[], object] | None = None
         self._created: dict[int, torch.Tensor] = {}
 
@@ -32,6 +34,10 @@ class Store:
         if self._book is not None:
             self._settle()
         return self._progress
+
+    def is_empty(self) -> bool:
+        """Whether no parameter has state. A wrapper may keep anything under keys of its own."""
+        return not any(entry for key, entry in self.state.items() if isinstance(key, torch.Tensor))
 
     def _settle(self) -> None:
         assert self._book is not None
@@ -55,6 +61,12 @@ class Store:
             self._progress = found
         return self._progress
 
+    def put(self, param: torch.Tensor, entry: Mapping[Any, Any]) -> None:
+        """The parameter's dict stays the same one, as the user may hold it."""
+        live = self.state.setdefault(param, {})
+        live.clear()
+        live.update(entry)
+
     def note_created(self, params: dict[int, torch.Tensor]) -> None:
         """These, by place, were given state for a step that may yet be skipped."""
         self._created |= params
@@ -66,4 +78,4 @@ class Store:
     def retract(self, params: Iterable[torch.Tensor]) -> None:
         """Takes back the state that was made for an update which did not happen."""
         for param in params:
-            self._state.pop(param, None)
+            self._state.pop(param, {}).clear()

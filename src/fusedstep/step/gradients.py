@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from fusedstep import wrappers
 from fusedstep.compiler.formats import floats
 from fusedstep.parallel import shards
+from fusedstep.state.layout import check_weight
 from fusedstep.step import sparse
 from fusedstep.step.groups import Roster
 
@@ -51,7 +53,13 @@ class Gradients:
         if _kind(gradient) in _ORDINARY and not param.dtype.is_complex:
             return gradient
         gradient, weight = gradient.detach(), shards.local(param)
+        if weight.layout is not torch.strided or weight.is_nested:
+            check_weight(name, param)
         check_pair(name, gradient, weight)
+        if gradient.is_mkldnn:
+            gradient = gradient.to_dense()
+        elif type(gradient) is not torch.Tensor:
+            gradient = wrappers.plain(gradient)
         if gradient.layout is not torch.strided:
             if weight.dim() == 0:
                 gradient = gradient.to_dense()

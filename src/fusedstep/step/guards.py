@@ -1,37 +1,38 @@
-"""The quick form of a plan's checks, for one set of tensors with gradients.
+"""The quick form of a plan's checks.
 
-It makes the comparisons of `Slot.holds` for all of them at once, in native loops.
+It makes the comparisons of `Slot.holds` for all tensors at once, in native loops. It also watches the tensors that
+have no gradient at this step, so that one which has a gradient at the next needs no checks of its own.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, compress, groupby
-from operator import is_, itemgetter
+from itertools import chain, compress, filterfalse, groupby
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 
-from fusedstep import overlap, scan
+from fusedstep import overlap, scan, wrappers
 from fusedstep.parallel import shards
 from fusedstep.step.gradients import Gradients
 from fusedstep.step.slot import Slot, look_of
+
+_LOOK: tuple[Callable[[torch.Tensor], object], ...] = (  # the fields of `scan.Look`, each read without a Python call
+    *map(attrgetter, ("dtype", "device", "shape")),
+    torch.Tensor.stride,
+    torch.Tensor.is_neg,
+)
 
 
 class Guards:
     """Make it when every slot has just been found to hold. It writes the gradients' `addresses`, by place."""
 
-    def __init__(
-        self,
-        slots: Sequence[Slot],
-        state: Mapping[Any, Any],
-        gradients: Gradients,
-        is_plain: bool,
-        addresses: np.ndarray,
-    ) -> None:
-        self._slots, self._present, self._is_plain, self._addresses = slots, gradients.present, is_plain, addresses
+    def __init__(self, slots: Sequence[Slot], state: Mapping[Any, Any], is_plain: bool, addresses: np.ndarray) -> None:
+        self._watched, self._is_plain, self._addresses = slots, is_plain, addresses
         self._params = [slot.param for slot in slots]
+        self.present: list[bool] | None = None  # by place; it stays one object until it changes
         # Looking a tensor up calls its Python `__hash__`, so the state is walked instead.
         by_param = {id(slot.param): slot for slot in slots if slot.layout}
         self._state_keys = list(state)
@@ -44,28 +45,44 @@ class Guards:
             getter = itemgetter(*keys) if len(keys) > 1 else itemgetter(*keys, *keys)  # so that it gives a tuple
             self._runs.append((getter, slice(start, start + len(list(run)))))
         self._fingerprint = scan.fingerprint(self._written(state) or [])
-        self._places = np.array([slot.place for slot in slots], np.int64)
         self._ranges = overlap.Ranges([span for slot in slots for span in slot.spans])
-        self._locator = (
-            scan.Locator(gradients.tensors, addresses, self._places, self._ranges) if gradients.were_ordinary else None
-        )
+        self._all_places = np.array([slot.place for slot in slots], np.int64)
+        counts = [max(len(slot.layout.keys), 2) for slot in in_order if slot.layout]
+        of_arrays = np.repeat(np.array([slot.place for slot in in_order], np.int64), counts)
+        self._owners = np.concatenate([self._all_places, of_arrays])  # the place of each tensor that `_written` gives
+        self._looks = [slot.gradient for slot in slots]
 
     def check(self, state: Mapping[Any, Any], gradients: Gradients) -> list[torch.Tensor] | None:
         """The tensors that the step will write. None if anything has changed."""
         try:
-            if gradients.present != self._present or (written := self._written(state)) is None:
+            if (written := self._written(state)) is None or scan.fingerprint(written) != self._fingerprint:
                 return None
-            if scan.fingerprint(written) != self._fingerprint:
-                return None
-        except (
-            KeyError,
-            TypeError,
-            AttributeError,
-            RuntimeError,
-        ):  # something that is no dense tensor has been put into the state
+        except (KeyError, TypeError, AttributeError, RuntimeError):  # something that is no dense tensor is in the state
             return None
+        if gradients.present != self.present and not self._select(gradients):
+            return None
+        if self._is_written is not None:
+            written = list(compress(written, self._is_written))
         is_located = self._locator is not None and self._locator.locate(gradients.tensors)
         return written if is_located or self._locate_slowly(gradients, written) else None
+
+    def _select(self, gradients: Gradients) -> bool:
+        """Turns to the tensors that have gradients now. False if one of them is not watched."""
+        present = np.array(gradients.present, bool)
+        chosen = present[self._all_places]
+        if chosen.sum() != len(gradients.tensors):
+            return False
+        gradients.normalise()
+        self.present, self._places = gradients.present, self._all_places[chosen]
+        self.slots = list(compress(self._watched, chosen.tolist()))
+        self._is_written = None if chosen.all() else present[self._owners].tolist()
+        self._locator = None
+        if gradients.were_ordinary:
+            tensors = gradients.tensors
+            looks = zip(*(map(read, tensors) for read in _LOOK), strict=True)
+            if list(looks) == list(compress(self._looks, chosen.tolist())):
+                self._locator = scan.Locator(tensors, self._addresses, self._places, self._ranges)
+        return True
 
     def _written(self, state: Mapping[Any, Any]) -> list[torch.Tensor] | None:
         if len(state) != len(self._state_keys) or not all(map(is_, state, self._state_keys)):
@@ -81,14 +98,14 @@ class Guards:
     def _locate_slowly(self, gradients: Gradients, written: list[torch.Tensor]) -> bool:
         """For gradients of any kind. One that lies in memory which the step writes is copied first."""
         gradients.normalise()
-        pairs = list(zip(self._slots, gradients.tensors, strict=True))
+        pairs = list(zip(self.slots, gradients.tensors, strict=True))
         if any(look_of(tensor, slot.place in gradients.rows) != slot.gradient for slot, tensor in pairs):
             return False
         for slot, tensor in pairs:
             overlap.check_storage(f"the gradient of {slot.name}", tensor)
         starts, ends = np.array(list(map(overlap.span, gradients.tensors)), np.int64).reshape(-1, 2).T
         suspects = {k: gradients.tensors[k] for k in self._ranges.may_overlap(starts, ends).nonzero()[0].tolist()}
-        for k in overlap.sharing(suspects, written) if suspects else ():
+        for k in overlap.sharing(suspects, filterfalse(wrappers.is_subclass, written)) if suspects else ():
             gradients.tensors[k] = gradients.tensors[k].detach().clone()
             starts[k] = gradients.tensors[k].data_ptr()
         self._addresses[self._places] = starts

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from fusedstep import backends, devices
+from fusedstep import backends, devices, wrappers
 from fusedstep.backends.base import Backend, Fields, Launch, Operand
 from fusedstep.backends.eager import scalars
+from fusedstep.compiler.formats.weights import WEIGHT
 from fusedstep.compiler.programs import GRADIENT, Program, Round, RowProgram, ScalarProgram
-from fusedstep.parallel import ranks
+from fusedstep.parallel import ranks, shards
 from fusedstep.step.board import Board
 from fusedstep.step.decide import Exchange
 from fusedstep.step.gradients import Gradients
@@ -91,6 +92,11 @@ class Recorder:
             launches += map(self.exchange, exchanges[k : k + 1])
         return launches + [launch for batch in batches for launch in self._round(batch, -1)]
 
+    def write_back(self, slots: Iterable[Slot]) -> list[Launch]:
+        """For the weights that are updated in a copy."""
+        opaque = [slot for slot in slots if slot.is_opaque]
+        return [partial(_write_back, opaque, self._board.field, self.tensors)] if opaque else []
+
     def for_all(self, program: ScalarProgram) -> Launch:
         backend = backends.choose(self._backend, program, self._board.device)
         return backend.bind_scalars(program, np.arange(len(self._board.field("present"))), [], self._board.field)
@@ -146,6 +152,14 @@ def _bind_scalars(
 ) -> None:
     if operands := tensors.operands(slots):
         backend.bind_scalars(program, np.array([operand.place for operand in operands]), operands, fields)()
+
+
+def _write_back(slots: list[Slot], fields: Fields, tensors: Tensors) -> None:
+    """Writing may round, so a skipped step must not. On a GPU, finding that out waits for the verdict."""
+    goes = fields("go").tolist()
+    for slot in slots:
+        for operand in tensors.operands([slot]) if goes[slot.place] else ():
+            wrappers.write_back(shards.local(slot.param), operand.arrays[WEIGHT])
 
 
 def _run_rows(program: RowProgram, then: Program, slots: list[Slot], fields: Fields, tensors: Tensors) -> None:

@@ -58,6 +58,7 @@ class Plan:
         self._roster, self._statics, self._settings, self._mode = groups.roster, groups.statics, settings, mode
         self._threads = torch.get_num_threads()
         self._guards: Guards | None = None
+        self._present: list[bool] | None = None  # as the input column has it
         self._options: list[GroupOptions] | None = None  # those that the input columns have
         self._group_of = np.array(self._roster.groups or [0])
         self.backends: frozenset[str] = frozenset()  # of the tensors with gradients
@@ -131,6 +132,11 @@ class Plan:
             guards = self._new_guards(state, gradients)
             if guards is None or (written := guards.check(state, gradients)) is None:
                 return False
+        assert self._guards is not None
+        if self._guards.present is not self._present:
+            self._present = self._guards.present
+            self.inputs.columns["present"][: len(gradients.present)] = gradients.present
+            self.backends = frozenset().union(*map(self._backends.__getitem__, gradients.places))
         if groups.options is not self._options:
             self._write_options(groups.options)
         self.tensors.hold(state, gradients, written)
@@ -138,16 +144,18 @@ class Plan:
 
     def _new_guards(self, state: Mapping[Any, Any], gradients: Gradients) -> Guards | None:
         gradients.normalise()
-        slots = []
-        for place, gradient in gradients.by_place().items():
-            slot = self.slots.get(place)
-            if slot is None or not slot.holds(state.get(slot.param), gradient, place in gradients.rows):
+        found, slots = gradients.by_place(), []
+        for place, slot in self.slots.items():
+            if slot.holds(state.get(slot.param), found.get(place), place in gradients.rows):
+                slots.append(slot)
+            elif place in found:
                 return None
-            slots.append(slot)
-        self._check_overlaps(gradients, lambda slot: state.get(slot.param, {}))
-        self._guards = Guards(slots, state, gradients, self._roster.is_plain, self._addresses)
-        self.inputs.columns["present"][: len(gradients.present)] = gradients.present
-        self.backends = frozenset(name for slot in slots for name in self._backends[slot.place])
+        if not found.keys() <= self.slots.keys():
+            return None
+        if overlap.Ranges([span for slot in slots for span in slot.spans]).may_overlap_each_other():
+            self._check_overlaps(gradients, lambda slot: state.get(slot.param, {}))
+            slots = [slot for slot in slots if slot.place in found]  # only these are known to be disjoint
+        self._guards = Guards(slots, state, self._roster.is_plain, self._addresses)
         return self._guards
 
     # The buffers
@@ -207,6 +215,7 @@ class Plan:
         self.updating: list[Launch] = []
         if mode.updates:
             self.updating += recorder.passes(Batch.sort(slots, lambda slot: slot.rounds), self._totals_to_join(mesh))
+            self.updating += recorder.write_back(slots)
         if mode.updates and settings.stats:
             self.updating += recorder.passes(Batch.sort(slots, _weigh))
             self.updating += (

@@ -66,6 +66,11 @@ class Engine:
             self._published = LazyReport(self._last.write)
         return self._published
 
+    @property
+    def view(self) -> str | None:
+        """The name of the context that has put other values in place of the weights."""
+        return self._view
+
     def step(self, param_groups: list[dict[str, Any]], given: Given, scaling: Scaling) -> None:
         with self.lock:
             refuse_capture()
@@ -98,6 +103,10 @@ class Engine:
             self.store.expect(report.book)
         elif report.book():
             self._unannounced = None
+        if self.settings.ema_buffers is not None:  # on a GPU this waits for the verdict
+            report.book()
+            if report.reason is None:
+                self.store.buffers.advance(self.settings, self.store.progress["step"])
 
     def complain(self, wait: bool) -> DivergedError | None:
         """Gives the last step's warning and returns its error, if the host has its verdict or may wait for it."""
@@ -152,9 +161,10 @@ class Replay:
                 self._singles[k] = value
             elif value is not None:
                 self._on_device[SINGLES[k]] = torch.as_tensor(value, device=getattr(value, "device", devices.CPU))
-        may_be_template = not any(groups.rates) and not any(store.state.values())
+        may_be_template = not any(groups.rates) and store.is_empty()
         self._singles += [record["step"], *noise.halves(record["seed"]), record["last_norm"], threshold]
-        self._singles += [may_be_template, settings.clipping.limit, settings.ema or 0]
+        decay = settings.decay(record["step"] + 1) if settings.ema_warmup else settings.ema or 0
+        self._singles += [may_be_template, settings.clipping.limit, decay]
         is_scaled = scaling.loss_scale is not None or scaling.overflowed is not None
         self.report = Report(store, record, settings, groups, self._rates, threshold, scaling.loss_scale, is_scaled)
         self.report.is_expected = scaling.has_weight is not None

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fusedstep import backends, devices, overlap
+from fusedstep import backends, devices, overlap, wrappers
 from fusedstep.backends.base import Operand, is_dense
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats import floats
@@ -16,7 +16,8 @@ from fusedstep.compiler.programs import GRADIENT
 from fusedstep.options import GroupOptions, Settings
 from fusedstep.parallel import shards
 from fusedstep.scan import Look, fingerprint
-from fusedstep.state.convert import Adopter, Entry
+from fusedstep.state import convert
+from fusedstep.state.convert import Entry
 from fusedstep.state.layout import Layout, check_weight
 from fusedstep.step.gradients import check_pair
 
@@ -39,6 +40,7 @@ class Slot:
             check_pair(name, gradient, weight)
         overlap.check_storage(f"the gradient of {name}", gradient)
         self.place, self.name, self.param, self.device, self.is_sparse = place, name, param, weight.device, is_sparse
+        self.is_opaque = wrappers.is_opaque(shards.local(param))  # each step then works on a copy, and writes it back
         self.gradient = look_of(gradient, is_sparse)
         self.ceiling = torch.finfo(floats.arithmetic(weight.dtype)).max  # for the gradient's elements
         self.first_element = shards.first_element(param)
@@ -62,10 +64,10 @@ class Slot:
         name, param, static = self.name, self.param, options.static
         if self.is_sparse and not static.rule.sparse:
             raise ValueError(f"the gradient of {name} is sparse, which this optimizer does not take")
-        layout = self.layout = Layout.of(param, static, settings.ema is not None, self.is_sparse, source)
+        layout, entry = convert.prepare(name, param, source, options, settings.ema is not None, self.is_sparse, home)
+        self.layout = layout
         if layout.by_row and not shards.keeps_rows_whole(param):
             raise ValueError(f"{name} is updated row by row, so it can be sharded along dimension 0 only")
-        entry = Adopter(name, param, source, home).bind(options.rule, layout)
         recipe = self.recipe = passes.Recipe(
             rule=static.rule,
             weights=layout.weights,
@@ -89,8 +91,10 @@ class Slot:
             overlap.check_elements(label, array)
         programs = [each.program for each in self.rounds if each.program]
         self.on_kernels = all(backends.takes(program, operand, gradient, self.is_sparse) for program in programs)
+        self.on_kernels &= not self.is_opaque
         self.keys, self.operand = list(entry), operand.bare()
-        self.spans = [overlap.span(array) for array in operand.arrays.values() if array.numel()]
+        lasting = [array for key, array in operand.arrays.items() if not (key == WEIGHT and self.is_opaque)]
+        self.spans = [overlap.span(array) for array in lasting if array.numel()]
         self._seen = fingerprint(self.watched(entry))
         return entry
 
@@ -105,10 +109,12 @@ class Slot:
         arrays = self.layout.operand(self.place, self.param, entry).arrays if self.layout else {}
         return [(self.name if key == WEIGHT else f"{key!r} of {self.name}", array) for key, array in arrays.items()]
 
-    def holds(self, entry: Any, gradient: torch.Tensor, is_sparse: bool) -> bool:
+    def holds(self, entry: Any, gradient: torch.Tensor | None, is_sparse: bool) -> bool:
         """Whether all is still as it was when it was checked."""
         try:
-            if look_of(gradient, is_sparse) != self.gradient or (self.layout and list(entry) != self.keys):
+            if gradient is not None and look_of(gradient, is_sparse) != self.gradient:
+                return False
+            if self.layout and list(entry) != self.keys:
                 return False
             return fingerprint(self.watched(entry)) == self._seen
         except (TypeError, AttributeError, RuntimeError):  # something that is no dense tensor has been put there

@@ -1,0 +1,139 @@
+"""Weights in and out at full precision: `master`, `set_master` and `export`."""
+
+from __future__ import annotations
+
+import copy
+from functools import cache
+from typing import Any
+
+import torch
+
+from fusedstep import checks, devices, wrappers
+from fusedstep.backends.base import Operand
+from fusedstep.backends.eager.backend import run_once
+from fusedstep.compiler.formats import floats, noise, weights
+from fusedstep.compiler.passes import AVERAGE, RESULT
+from fusedstep.compiler.programs import Round
+from fusedstep.compiler.trace import Trace
+from fusedstep.interrupts import Uninterrupted
+from fusedstep.parallel import fsdp, shards
+from fusedstep.scan import mark_written
+from fusedstep.state import convert, surgery
+from fusedstep.state.convert import Adopter, Entry
+from fusedstep.state.layout import Layout, check_weight
+from fusedstep.step.replay import Engine
+
+ParamGroups = list[dict[str, Any]]
+
+
+def _place(engine: Engine, param_groups: ParamGroups, param: torch.Tensor, caller: str) -> int:
+    roster = engine.groups.read_roster(param_groups)
+    if id(param) not in roster.by_id:
+        raise ValueError(f"{caller}() was given a tensor that is not among this optimizer's parameters")
+    return roster.by_id[id(param)]
+
+
+def prepared(engine: Engine, place: int, source: Entry | None = None) -> tuple[Layout, Entry]:
+    """A parameter's state, or `source`, as a step would have it. It is not put into the store."""
+    roster = engine.groups.roster
+    name, param, options = roster.names[place], roster.params[place], engine.groups.options[roster.groups[place]]
+    check_weight(name, param)
+    live = engine.store.state.get(param, {}) if source is None else source
+    home = devices.for_verdict([shards.local(param).device])
+    return convert.prepare(name, param, live, options, engine.settings.ema is not None, home=home)
+
+
+def require_average(engine: Engine, caller: str) -> None:
+    if engine.settings.ema is None:
+        raise ValueError(f"{caller} needs an optimizer that was made with ema=, such as ema=0.999")
+
+
+def value_of(engine: Engine, place: int, averaged: bool) -> torch.Tensor:
+    """A copy of the master, or of the average. Before its first update, a weight is its own average."""
+    name, param = engine.groups.roster.names[place], engine.groups.roster.params[place]
+    check_weight(name, param)
+    with devices.outside_autograd():
+        entry = surgery.mended(engine.store.state.get(param, {}), param, engine.settings.ema is not None)
+        if averaged and entry.get(AVERAGE) is not None:
+            return Adopter(name, param, entry, copies=True).average()
+        # In a view, what is kept beside a weight belongs to the hidden one.
+        return Adopter(name, param, entry if engine.view is None else {}).master()
+
+
+def read(engine: Engine, param_groups: ParamGroups, param: torch.Tensor) -> torch.Tensor:
+    with engine.lock:
+        return value_of(engine, _place(engine, param_groups, param, "master"), engine.view == "averaged")
+
+
+def export(engine: Engine, param_groups: ParamGroups, model: torch.nn.Module, averaged: bool) -> dict[str, Any]:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"export() takes the model, not a {type(model).__name__}")
+    if averaged:
+        require_average(engine, "export(averaged=True)")
+    with engine.lock, devices.outside_autograd():
+        roster, saved = engine.groups.read_roster(param_groups), model.state_dict(keep_vars=True)
+        if not any(id(value) in roster.by_id for value in saved.values()):
+            raise ValueError("export() was given a model that has none of this optimizer's parameters")
+        # Inside averaged() the buffers show their average already, or what `update_bn` has made of it.
+        averages = engine.store.buffers.by_id(engine.settings) if averaged and engine.view != "averaged" else {}
+        copies: dict[int, Any] = {}  # tied weights stay tied
+        for value in saved.values():
+            if id(value) in copies:
+                continue
+            if id(value) in roster.by_id and convert.is_at_hand(value):
+                copies[id(value)] = value_of(engine, roster.by_id[id(value)], averaged or engine.view == "averaged")
+            elif isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
+                copies[id(value)] = averages.get(id(value), value).detach().clone()
+            else:
+                copies[id(value)] = copy.deepcopy(value)
+        result = copy.copy(saved)  # with the versions of the modules, which `load_state_dict` reads
+        result.update({key: copies[id(value)] for key, value in saved.items()})
+        return result
+
+
+def write(engine: Engine, param_groups: ParamGroups, param: torch.Tensor, value: torch.Tensor) -> None:
+    with engine.lock, devices.outside_autograd():
+        if engine.view is not None:
+            raise RuntimeError(f"set_master() cannot be used inside {engine.view}(), which restores the weights")
+        engine.groups.read(param_groups, engine.settings)
+        place = _place(engine, param_groups, param, "set_master")
+        roster, store = engine.groups.roster, engine.store
+        check_weight(roster.names[place], param)
+        full = _checked(roster.names[place], param, value)
+        format = weights.choose(param.dtype.to_real(), engine.groups.options[roster.groups[place]].master_weights)
+        weight = shards.real(param)
+        entry = prepared(engine, place)[1] if store.state.get(param) else None
+        beside = {
+            key: torch.empty_like(weight, dtype=array.dtype) if entry is None else shards.real(entry[key])
+            for key, array in format.arrays().items()
+        }
+        with Uninterrupted():
+            fsdp.drop_gathered_copies([param])
+            arrays = beside | {weights.WEIGHT: weight, RESULT: shards.real(full)}
+            run_once(_split(format), Operand.of(0, 1, weight.numel(), arrays))
+            wrappers.write_back(shards.local(param), weight)
+            mark_written([param, shards.local(param)])
+            if entry is None and beside:  # whole, as torch's tools take an entry for the sign of a first step
+                entry = prepared(engine, place, {key: shards.wrap(t, param) for key, t in beside.items()})[1]
+                entry.pop(AVERAGE, None)  # it starts at the first update
+            if entry is not None:
+                store.put(param, entry)
+
+
+def _checked(name: str, param: torch.Tensor, value: object) -> torch.Tensor:
+    """A copy of this rank's part, in the master's dtype."""
+    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided or value.is_meta:
+        raise TypeError(f"the value for {name} must be a dense tensor, not {checks.shown(value)}")
+    if value.shape != param.shape:
+        raise ValueError(f"the value for {name} has shape {list(value.shape)}, not {list(param.shape)}")
+    if value.is_complex() and not param.is_complex():
+        raise ValueError(f"the value for {name} is complex, but the parameter is {param.dtype}")
+    part = wrappers.plain(shards.unwrap(value, param))
+    return part.to(shards.local(param).device, floats.arithmetic(param.dtype), copy=True)
+
+
+@cache
+def _split(format: weights.WeightFormat) -> list[Round]:
+    trace = Trace("go")
+    format.store(trace, floats.load(trace, RESULT, floats.arithmetic(format.dtype)), noise.nearest())
+    return trace.finish()

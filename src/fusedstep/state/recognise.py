@@ -1,0 +1,42 @@
+"""Tells whether a checkpoint that does not name its rule is another optimizer's."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+
+# No wrapper would give these names to state of its own, and no option of a rule turns them off.
+_MOMENTS = {"exp_avg", "exp_avg_sq", "exp_inf", "square_avg", "acc_delta", "mu_product", "ax", "row_var", "col_var"}
+
+
+@cache
+def _options_of_torchs() -> dict[str, frozenset[str]]:
+    """By class. SparseAdam is left out: its state is Adam's, and its few options are in many other classes."""
+    classes = {name: cls for name, cls in vars(torch.optim).items() if isinstance(cls, type)}
+    options = {
+        name: frozenset(inspect.signature(cls).parameters) - {"params"}
+        for name, cls in classes.items()
+        if issubclass(cls, torch.optim.Optimizer) and name not in ("Optimizer", "SparseAdam")
+    }
+    return options | {"AdamW": options["Adam"]}  # it saves the option that it does not take
+
+
+def is_of_counterpart(group: Mapping[str, Any], lineage: Collection[str]) -> bool:
+    """Whether the group has all options of torch's class with one of the names in `lineage`."""
+    return any(options <= group.keys() for name, options in _options_of_torchs().items() if name in lineage)
+
+
+def other_class(group: Mapping[str, Any], lineage: Collection[str], own: Collection[str]) -> str | None:
+    """The class of torch's that saved this group, if it is not the one with the options `own`."""
+    known, ours = _options_of_torchs(), group.keys() & set(own)
+    if is_of_counterpart(group, lineage) or not any(ours <= options <= group.keys() for options in known.values()):
+        return None
+    return max(known, key=lambda name: (len(known[name] & group.keys()), -len(known[name])))
+
+
+def unused_moments(keys: Collection[str], own: Collection[str]) -> list[str]:
+    return sorted(_MOMENTS.intersection(keys).difference(own))
