@@ -25,6 +25,12 @@ _frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
 copy_all: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
 
 
+def for_each(name: str) -> Callable[..., Any]:
+    """The operation of this name on lists of tensors."""
+    function: Callable[..., Any] = getattr(torch, f"_foreach_{name}")
+    return function
+
+
 def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """`torch.compiler.disable`, without its seconds of import, or its microseconds where nothing is being compiled."""
     disabled = _compile._disable_dynamo(function)

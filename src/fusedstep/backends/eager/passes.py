@@ -3,7 +3,7 @@
 It copies many tensors, or a part of a large one, into a pack of blocks with one `_foreach_copy_`, runs the program
 on the pack as ordinary torch operations, and copies the results back. So the number of operations follows the number
 of elements and not of tensors, the scratch memory is bounded, and elements pair by index whatever their strides.
-The tensors may lie on another device than the pack.
+The tensors may lie on another device than the pack. `in_place.py` and `norms.py` have cheaper ways for plain cases.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import torch
 
 from fusedstep import devices, internals
 from fusedstep.backends.base import Fields, Operand
+from fusedstep.backends.eager import in_place, norms
 from fusedstep.backends.eager.operations import DTYPES, compute
 from fusedstep.compiler.programs import GRADIENT, Array, Program
 from fusedstep.compiler.values import BLOCK, Value
@@ -101,6 +102,14 @@ class _Pack:
             places.append(place.view(-1, *piece.arrays[name].shape[1:]))
         return places
 
+    def tensors(self, name: str) -> list[torch.Tensor]:
+        return [piece.arrays[name] for piece in self.pieces]
+
+    def total(self, value: torch.Tensor, kind: str, home: torch.device) -> torch.Tensor:
+        """Of each piece."""
+        lanes = value.expand(self.blocks, BLOCK)
+        return _fold(devices.move(lanes.sum(1) if kind == "sum" else lanes.amax(1), home).double(), kind, self.sizes)
+
     def load(self, name: str, array: Array) -> torch.Tensor:
         if array.per == "row":
             rows = torch.cat([p.arrays[name].repeat_interleave(p.blocks_a_row) for p in self.pieces])
@@ -127,7 +136,7 @@ class _Pack:
         flat = value.to(torch.int16).view(array.dtype) if array.dtype.itemsize == 2 else value.to(array.dtype)
         places = self._places(flat.reshape(-1), name, array)
         if self.pieces[0].row_index is None:
-            internals.copy_all([piece.arrays[name] for piece in self.pieces], places)
+            internals.copy_all(self.tensors(name), places)
             return
         for piece, place in zip(self.pieces, places, strict=True):
             assert piece.row_index is not None
@@ -165,6 +174,11 @@ class _Pack:
 
 def run(program: Program, operands: Sequence[Operand], fields: Fields, device: torch.device) -> None:
     """Where the gate cannot be read without a wait, all operands are computed, and those left out keep their values."""
+    if (kinds := in_place.sort(program, operands, fields, device)) is not None:
+        for scalars, same in kinds.items():
+            for pack in _packs(program, same, device):
+                in_place.run(program, scalars, {name: pack.tensors(name) for name in program.arrays})
+        return
     gate = fields(program.gate)
     places = devices.upload(np.array([operand.place for operand in operands], np.int64), gate.device)
     going, goes = operands, None
@@ -183,11 +197,11 @@ def run(program: Program, operands: Sequence[Operand], fields: Fields, device: t
     packs.reverse()
     while packs:
         pack = packs.pop()
-        known = _compute_all(program, pack, uniforms)
-        for total, partial in zip(program.totals.values(), partials, strict=True):
-            lanes = known[total.value].expand(pack.blocks, BLOCK)
-            blocks = devices.move(lanes.sum(1) if total.kind == "sum" else lanes.amax(1), gate.device)
-            partial[done : done + len(pack.pieces)] = _fold(blocks.double(), total.kind, pack.sizes)
+        found = norms.totals(program, pack.tensors(GRADIENT), gate.device) if norms.measures(program) else None
+        known = {} if found else _compute_all(program, pack, uniforms)
+        for k, total in enumerate(program.totals.values()):
+            part = found[k] if found else pack.total(known[total.value], total.kind, gate.device)
+            partials[k, done : done + len(pack.pieces)] = part
         done += len(pack.pieces)
         for name, value in program.stores.items():
             array = program.arrays[name]
