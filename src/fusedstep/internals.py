@@ -22,6 +22,7 @@ _R = TypeVar("_R")
 _optimizers = importlib.import_module("torch.optim.optimizer")
 
 _frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
+is_zero_tensor = torch.Tensor._is_zerotensor  # it has no memory: the gradient of `sgn` is one
 copy_all: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
 
 

@@ -56,8 +56,8 @@ def value_of(engine: Engine, place: int, averaged: bool) -> torch.Tensor:
         entry = surgery.mended(engine.store.state.get(param, {}), param, engine.settings.ema is not None)
         if averaged and entry.get(AVERAGE) is not None:
             return Adopter(name, param, entry, copies=True).average()
-        # In a view, what is kept beside a weight belongs to the hidden one.
-        return Adopter(name, param, entry if engine.view is None else {}).master()
+        is_hidden = engine.view == "predicted"  # what is kept beside the weight then belongs to another value
+        return Adopter(name, param, {} if is_hidden else entry).master()
 
 
 def read(engine: Engine, param_groups: ParamGroups, param: torch.Tensor) -> torch.Tensor:
@@ -115,8 +115,9 @@ def write(engine: Engine, param_groups: ParamGroups, param: torch.Tensor, value:
             mark_written([param, shards.local(param)])
             if entry is None and beside:  # whole, as torch's tools take an entry for the sign of a first step
                 entry = prepared(engine, place, {key: shards.wrap(t, param) for key, t in beside.items()})[1]
-                entry.pop(AVERAGE, None)  # it starts at the first update
             if entry is not None:
+                if AVERAGE not in store.state.get(param, ()):
+                    entry.pop(AVERAGE, None)  # it starts at the next update
                 store.put(param, entry)
 
 

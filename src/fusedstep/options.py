@@ -48,11 +48,17 @@ class Settings:
             raise ValueError("ema_warmup and ema_buffers need ema=, such as ema=0.999")
         checks.choice("backend", self.backend, backends.NAMES)
         if self.schedule is not None and (not callable(self.schedule) or isinstance(self.schedule, type)):
-            raise ValueError(f"invalid schedule: {self.schedule!r} (it must be a function from a step to a factor)")
+            raise ValueError(
+                f"invalid schedule: {checks.shown(self.schedule)} (it must be a function from a step to a factor)"
+            )
         if self.spike_guard is not None and not isinstance(self.spike_guard, SpikeGuard):
-            raise ValueError(f"invalid spike_guard: {self.spike_guard!r} (it must be a fusedstep.SpikeGuard)")
+            raise ValueError(
+                f"invalid spike_guard: {checks.shown(self.spike_guard)} (it must be a fusedstep.SpikeGuard)"
+            )
         if self.norm_group is not None and not isinstance(self.norm_group, dist.ProcessGroup):
-            raise ValueError(f"invalid norm_group: {self.norm_group!r} (it must be a process group with this rank)")
+            raise ValueError(
+                f"invalid norm_group: {checks.shown(self.norm_group)} (it must be a process group with this rank)"
+            )
         vars(self).update(checked)
 
     @cached_property

@@ -15,7 +15,7 @@ from fusedstep.interrupts import Uninterrupted
 from fusedstep.masters import ParamGroups
 from fusedstep.parallel import fsdp, shards
 from fusedstep.scan import mark_written
-from fusedstep.state import convert
+from fusedstep.state import convert, surgery
 from fusedstep.step.replay import Engine
 
 
@@ -48,8 +48,9 @@ def averaged(
         raise TypeError(f"averaged() takes the model, not a {type(model).__name__}")
 
     def write(place: int) -> None:
-        weight = shards.local(engine.groups.roster.params[place])
-        weight.copy_(shards.local(masters.value_of(engine, place, averaged=True)).to(weight.dtype))
+        param = engine.groups.roster.params[place]
+        if surgery.mended(engine.store.state[param], param, True).get(passes.AVERAGE) is not None:
+            shards.local(param).copy_(shards.local(masters.value_of(engine, place, averaged=True)).to(param.dtype))
 
     @contextlib.contextmanager
     def view() -> Iterator[None]:

@@ -25,17 +25,23 @@ def _options_of_torchs() -> dict[str, frozenset[str]]:
     return options | {"AdamW": options["Adam"]}  # it saves the option that it does not take
 
 
+def _candidates(group: Mapping[str, Any]) -> dict[str, frozenset[str]]:
+    """The classes whose options the group has. Adamax's are among Adam's, so it is a candidate only if Adam is not."""
+    found = {name: options for name, options in _options_of_torchs().items() if options <= group.keys()}
+    return {name: options for name, options in found.items() if not any(options < other for other in found.values())}
+
+
 def is_of_counterpart(group: Mapping[str, Any], lineage: Collection[str]) -> bool:
-    """Whether the group has all options of torch's class with one of the names in `lineage`."""
-    return any(options <= group.keys() for name, options in _options_of_torchs().items() if name in lineage)
+    """Whether torch's class with one of the names in `lineage` saved this group."""
+    return not _candidates(group).keys().isdisjoint(lineage)
 
 
 def other_class(group: Mapping[str, Any], lineage: Collection[str], own: Collection[str]) -> str | None:
     """The class of torch's that saved this group, if it is not the one with the options `own`."""
     known, ours = _options_of_torchs(), group.keys() & set(own)
-    if is_of_counterpart(group, lineage) or not any(ours <= options <= group.keys() for options in known.values()):
+    if is_of_counterpart(group, lineage) or not any(ours <= options for options in _candidates(group).values()):
         return None
-    return max(known, key=lambda name: (len(known[name] & group.keys()), -len(known[name])))
+    return max(known, key=lambda name: (len(known[name] & group.keys()), -len(known[name]), name != "AdamW"))
 
 
 def unused_moments(keys: Collection[str], own: Collection[str]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusedstep import wrappers
+from fusedstep import internals, wrappers
 from fusedstep.compiler.formats import floats
 from fusedstep.parallel import shards
 from fusedstep.state.layout import check_weight
@@ -44,12 +44,15 @@ class Gradients:
             return
         roster = self._roster
         self.were_ordinary = roster.is_plain and set(map(_kind, self.tensors)) <= _ORDINARY
+        self.were_ordinary = self.were_ordinary and not any(map(internals.is_zero_tensor, self.tensors))
         if not self.were_ordinary:
             self.tensors = [self._normalised(place, gradient) for place, gradient in self.by_place().items()]
 
     def _normalised(self, place: int, gradient: torch.Tensor) -> torch.Tensor:
         name, param = self._roster.names[place], self._roster.params[place]
         gradient = shards.local_gradient(name, param, gradient)
+        if internals.is_zero_tensor(gradient):
+            gradient = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
         if _kind(gradient) in _ORDINARY and not param.dtype.is_complex:
             return gradient
         gradient, weight = gradient.detach(), shards.local(param)
