@@ -82,7 +82,7 @@ def test_the_signature_and_defaults_are_torchs(name):
 @pytest.mark.parametrize("flag", ["foreach", "fused", "capturable"])
 def test_flags_that_choose_an_implementation_change_nothing(name, flag):
     params = [parameter(20)]
-    if flag not in inspect.signature(getattr(torch.optim, name)).parameters:
+    if flag != "capturable" and flag not in inspect.signature(getattr(torch.optim, name)).parameters:
         with pytest.raises(TypeError, match=flag):
             getattr(fs, name)(params, **{flag: True})
         return

@@ -31,10 +31,20 @@ def for_verdict(devices: Iterable[torch.device]) -> torch.device:
     return distinct[0] if distinct and all(device.type == "cuda" for device in distinct) else CPU
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Each upload has its own pinned block, which torch's allocator holds back until the copy is done."""
+    if is_capturing():
+        raise RuntimeError("this cannot be captured in a CUDA graph: it sends new numbers from the host at every call")
+    return tensor.pin_memory()
+
+
 def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.is_cpu and device.type == "cuda":
-        # Each upload has its own pinned block, which torch's allocator holds back until the copy is done.
-        return tensor.pin_memory().to(device, non_blocking=True)
+        return pinned(tensor).to(device, non_blocking=True)
     return tensor if tensor.device == device else tensor.to(device)
 
 

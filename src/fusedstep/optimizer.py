@@ -37,6 +37,7 @@ class CommonKeywords(TypedDict, total=False):
     clip: float | Clip | None
     master_weights: str
     state_format: str
+    offload: bool
     seed: int
     backend: str
     stats: bool
@@ -57,6 +58,7 @@ class Keywords(CommonKeywords, total=False):
 _R = TypeVar("_R")
 
 _FORMATS = {"master_weights": "exact", "state_format": "fp32"}
+_IF_GIVEN = ("offload", "capturable")  # options of a group that, unless the class lists them, it has only if asked to
 _SEE_OPTIMIZER = "as in the optimizer"
 # Keys that torch's schedulers leave in a group, and that would otherwise look like slips.
 _SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
@@ -75,10 +77,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], keywords: Keywords) -> None:
         given: dict[str, Any] = dict(keywords)
-        for key in given.keys() - {*SETTINGS, *_FORMATS}:
-            hint = checks.nearest(key, [*defaults, *SETTINGS, *_FORMATS])
+        for key in given.keys() - {*SETTINGS, *_FORMATS, *_IF_GIVEN}:
+            hint = checks.nearest(key, [*defaults, *SETTINGS, *_FORMATS, *_IF_GIVEN])
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword {key!r}; did you mean {hint!r}?")
         defaults = defaults | {key: given.pop(key, default) for key, default in _FORMATS.items()}
+        defaults |= {key: given.pop(key) for key in _IF_GIVEN if key in given}
         defaults = {key: _unwrapped(value) for key, value in defaults.items()}
         if isinstance(params, Iterable) and not isinstance(params, torch.Tensor | set):
             params = list(params)  # type: ignore[assignment]
@@ -122,6 +125,7 @@ class Optimizer(torch.optim.Optimizer):
             master_weights=checks.choice("master_weights", group["master_weights"], weights.MODES),
             state_format=checks.choice("state_format", group["state_format"], moments.MODES),
             is_embedding=checks.flag("is_embedding", group.get("is_embedding", False)),
+            **{key: group.get(key) is not None and group.flag(key) for key in _IF_GIVEN},
         )
         if options.is_embedding and not passes.needs(options.static.rule).counts_rows:
             raise ValueError(f"is_embedding=True works in Adam, AdamW and BertAdam, not in {cls.__name__}")
@@ -162,7 +166,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _check_keys(self, group: dict[str, Any]) -> None:
         settings = self._engine.settings
-        known = {*self.defaults, *SETTINGS, "params", "param_names", "is_embedding", "maximize", progress.KEY}
+        known = {*self.defaults, *SETTINGS, *_IF_GIVEN, progress.KEY}
+        known |= {"params", "param_names", "is_embedding", "maximize"}
         for key, value in group.items():
             if key in SETTINGS and (key not in self.defaults or callable(value)):
                 # ZeroRedundancyOptimizer puts the constructor's keywords into the groups, copies them back from
@@ -192,7 +197,7 @@ class Optimizer(torch.optim.Optimizer):
     def _step_supports_amp_scaling(self) -> bool:
         """Has GradScaler leave unscaling to the step. Lightning then refuses to clip, so only where needed."""
         has_half = any(p.dtype is torch.float16 for group in self.param_groups for p in group["params"])
-        return has_half or self._engine.settings.clip is not None
+        return has_half or self._engine.settings.clip is not None or devices.is_capturing()
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:

@@ -91,6 +91,8 @@ class GroupOptions:
     master_weights: str = "exact"
     state_format: str = "fp32"
     is_embedding: bool = False
+    offload: bool = False
+    capturable: bool = False
     tensor_limit: float | None = None  # the group's own per-tensor clipping
 
     @cached_property

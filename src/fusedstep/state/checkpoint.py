@@ -21,7 +21,7 @@ from fusedstep.state.layout import Layout
 from fusedstep.state.names import unwrapped as unwrapped
 from fusedstep.state.store import Store
 
-_OURS_TO_KEEP = ("params", "param_names", "master_weights", "state_format")
+_OURS_TO_KEEP = ("params", "param_names", "master_weights", "state_format", "offload", "capturable")
 
 
 @dataclass(frozen=True)

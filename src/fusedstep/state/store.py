@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fusedstep import devices
 from fusedstep.state import progress
 from fusedstep.state.buffers import Buffers
 from fusedstep.state.progress import Progress
@@ -21,28 +22,40 @@ class Store:
         self._progress = progress.start(seed)
         self.buffers = Buffers()
         self._book: Callable[[], object] | None = None
+        self._book_replays: Callable[[Store], None] | None = None
         self._created: dict[int, torch.Tensor] = {}
 
     @property
     def state(self) -> defaultdict[Any, Any]:
         if self._book is not None:
-            self._settle()
+            self.settle()
         return self._state
 
     @property
     def progress(self) -> Progress:
         if self._book is not None:
-            self._settle()
+            self.settle()
         return self._progress
 
     def is_empty(self) -> bool:
         """Whether no parameter has state. A wrapper may keep anything under keys of its own."""
         return not any(entry for key, entry in self.state.items() if isinstance(key, torch.Tensor))
 
-    def _settle(self) -> None:
-        assert self._book is not None
+    def settle(self) -> None:
+        """Books what the device has done. Nothing may wait during a capture, so then the store stays behind."""
+        if self._book is None or devices.is_capturing():
+            return
         self._book()
         self._book = None
+        if self._book_replays is not None:
+            try:
+                self._book_replays(self)
+            finally:
+                self._book = _nothing
+
+    def watch(self, book_replays: Callable[[Store], None]) -> None:
+        """A graph may be replayed at any time, so from now on every look calls `book_replays`."""
+        self._book, self._book_replays = self._book or _nothing, book_replays
 
     def expect(self, book: Callable[[], object]) -> None:
         """`book` waits for a step's verdict, and enters it in the store."""
@@ -79,3 +92,7 @@ class Store:
         """Takes back the state that was made for an update which did not happen."""
         for param in params:
             self._state.pop(param, {}).clear()
+
+
+def _nothing() -> None:
+    pass

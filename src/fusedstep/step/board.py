@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -38,18 +39,30 @@ class Buffer:
     """`columns` are the host's side. On the host itself they are the fields, and nothing is copied."""
 
     def __init__(self, tensor: torch.Tensor, singles: int, columns: Sequence[str], is_host: bool) -> None:
-        self._tensor = None if is_host else tensor
+        self.tensor, self._is_host, self._count, self._names = tensor, is_host, singles, columns
         self._host = tensor.numpy() if is_host else np.zeros(len(tensor))
         self._bytes, self._singles = self._host.data, struct.Struct(f"{singles}d")
-        self.columns = dict(zip(columns, self._host[singles:].reshape(len(columns), -1), strict=True))
+        self._stage: Callable[[torch.Tensor], torch.Tensor] = devices.pinned if tensor.is_cuda else torch.Tensor.detach
+        self.columns = self.columns_in(self._host)
+
+    def columns_in(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
+        """Views of a copy of the buffer."""
+        return dict(zip(self._names, numbers[self._count :].reshape(len(self._names) or 1, -1), strict=False))
 
     def send(self, *singles: float) -> None:
         self._singles.pack_into(self._bytes, 0, *singles)
-        if self._tensor is not None:
-            # Each upload has its own pinned block, which torch's allocator holds back until the copy is done.
-            staged = torch.from_numpy(self._host)
-            self._tensor.copy_(staged.pin_memory() if self._tensor.is_cuda else staged, non_blocking=True)
+        if not self._is_host:
+            self.tensor.copy_(self._stage(torch.from_numpy(self._host)), non_blocking=True)
+
+    @contextlib.contextmanager
+    def staged_in(self, block: torch.Tensor) -> Iterator[None]:
+        """Has `send` go through this pinned block, which a graph will read again at each replay."""
+        usual, self._stage = self._stage, block.copy_
+        try:
+            yield
+        finally:
+            self._stage = usual
 
     def fetch(self) -> bytes | devices.Readback:
         """A copy, which on a device is still on its way."""
-        return self._bytes.tobytes() if self._tensor is None else devices.Readback(self._tensor)
+        return self._bytes.tobytes() if self._is_host else devices.Readback(self.tensor)

@@ -18,6 +18,8 @@ from fusedstep.compiler.values import Number, Value, across, clamp, column, maxi
 
 FOR_THE_UPDATE = ("go", "held", "factor", "clipped_norm")
 """The columns of a verdict that the update reads."""
+CARRIED = ("step", "skips", "last_norm")
+"""The singles that one step hands to the next. A verdict has each as "next.<name>", for where the host cannot do it."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,11 @@ def decide(policy: Policy) -> list[ScalarProgram | Exchange]:
     singles = {"applied": applied, "nonfinite": nonfinite, "spike": spike, "is_template": is_template}
     singles |= {"grad_norm": grad_norm, "l2_norm": l2_norm, "applied_norm": applied_norm}
     singles |= {"clip_factor": 1 / across("max", 1 / counted), "scale": single("loss_scale")}
+    singles |= {
+        "next.step": single("step") + applied,
+        "next.last_norm": where(applied, applied_norm, single("last_norm")),
+    }
+    singles |= {"next.skips": where(nonfinite | spike, single("skips") + 1, where(applied, 0, single("skips")))}
     columns = {"go": go, "fault": fault, "norm": where(has_gradient > 0, norm, -1), "held": present & ~go}
     columns |= {"factor": factor * unscale, "clipped_norm": norm * factor}
     for name, value in singles.items():

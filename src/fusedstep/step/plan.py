@@ -30,7 +30,8 @@ from fusedstep.step.slot import Slot
 
 SINGLES = (
     *("loss_scale", "divisor", "overflowed", "has_weight", "joint_limit"),
-    *("step", "seed_high", "seed_low", "last_norm", "spike_threshold", "may_be_template", "limit", "decay"),
+    *decide.CARRIED,
+    *("seed_high", "seed_low", "spike_threshold", "may_be_template", "limit", "decay"),
 )
 """What the host tells each step."""
 
@@ -67,6 +68,7 @@ class Plan:
         self._check_overlaps(gradients, lambda slot: staged.get(slot.place) or state.get(slot.param, {}))
         self._make_board(groups)
         self._record()
+        self.is_capturable = self.device.type == "cuda" and all(static.capturable for static in self._statics)
         self.created = [self.slots[place] for place in staged if not state.get(self.slots[place].param)]
         for place, entry in staged.items():
             live = state.setdefault(self.slots[place].param, {})
@@ -136,7 +138,7 @@ class Plan:
         if self._guards.present is not self._present:
             self._present = self._guards.present
             self.inputs.columns["present"][: len(gradients.present)] = gradients.present
-            self.backends = frozenset().union(*map(self._backends.__getitem__, gradients.places))
+            self.backends = frozenset().union(*map(self.backends_by_place.__getitem__, gradients.places))
         if groups.options is not self._options:
             self._write_options(groups.options)
         self.tensors.hold(state, gradients, written)
@@ -165,6 +167,7 @@ class Plan:
         own = dict.fromkeys(name for options in groups.statics for name in rule.inputs(options.rule))
         self.inputs = self.board.buffer(SINGLES, [GRADIENT, "present", "lr", "tensor_limit", *own])
         self.verdict = self.board.buffer(report.Head._fields, report.COLUMNS)
+        self.progress = self.board.buffer([f"next.{name}" for name in decide.CARRIED], ())
         self.stats = self.board.buffer((), report.STATS) if self._settings.stats else None
         self._addresses = self.inputs.columns[GRADIENT].view(np.int64)
 
@@ -221,7 +224,7 @@ class Plan:
             self.updating += (
                 [recorder.exchange(decide.Exchange("mesh", dict.fromkeys(report.STATS, 1)))] if mesh else []
             )
-        self._backends, self.tensors = recorder.backends, recorder.tensors
+        self.backends_by_place, self.tensors = recorder.backends, recorder.tensors
 
     def _totals_to_join(self, mesh: ranks.Mesh) -> list[decide.Exchange]:
         """One for each early round of a rule. All ranks must take part in these, whichever gradients they have."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import threading
 import warnings
@@ -21,7 +22,7 @@ from fusedstep.report import DivergedError, LazyReport, StepReport
 from fusedstep.scan import mark_written
 from fusedstep.state import progress
 from fusedstep.state.store import Store
-from fusedstep.step import decide
+from fusedstep.step import decide, graphs
 from fusedstep.step.gradients import Gradients
 from fusedstep.step.groups import Groups
 from fusedstep.step.plan import SINGLES, Mode, Plan
@@ -59,9 +60,12 @@ class Engine:
         self._unannounced: Report | None = None
         self._view: str | None = None
         self._warned: set[str] = set()
+        self._graphs: graphs.Graphs | None = None  # once there has been a capturable step
 
     @property
     def report(self) -> StepReport | None:
+        if self._graphs is not None:
+            self._catch_up(self._graphs)
         if self._published is None and self._last is not None:
             self._published = LazyReport(self._last.write)
         return self._published
@@ -73,7 +77,10 @@ class Engine:
 
     def step(self, param_groups: list[dict[str, Any]], given: Given, scaling: Scaling) -> None:
         with self.lock:
-            refuse_capture()
+            if devices.is_capturing():
+                return self._capture(param_groups, given, scaling)
+            if self._graphs is not None:
+                self._catch_up(self._graphs)
             if self._unannounced is not None:
                 announce([self], wait=True)
             with Uninterrupted():
@@ -83,18 +90,42 @@ class Engine:
             if self._unannounced is not None:
                 announce([self])
 
+    def _capture(self, param_groups: list[dict[str, Any]], given: Given, scaling: Scaling) -> None:
+        readable = graphs.without_tensor_rates(param_groups, self.settings)
+        if self._plan is not None:
+            graphs.check_tensors(self._plan)
+        if self._graphs is None or not self._graphs.follows(self._plan):
+            graphs.refuse("this step", graphs.WARM_UP)
+        replay, rates = Replay(self, readable, scaling, _ALONE), [group["lr"] for group in param_groups]
+        prepare = functools.partial(replay.prepare, given)
+        self._graphs.capture(prepare, rates, self.groups, self.settings, self.store, replay.report.is_scaled)
+
+    def _catch_up(self, captured: graphs.Graphs) -> None:
+        if (report := captured.take_report(self.store)) is not None:
+            self._last, self._published, self._unannounced = report, None, report
+
+    def _disarm_stale_graphs(self) -> None:
+        if self._graphs is not None and self._graphs.disarm_stale(self.store):
+            message = (
+                "the optimizer has new state or weights, so its CUDA graphs now change nothing: capture them again"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
     def admit(self, mode: Mode, gradients: Gradients) -> Plan:
         """The plan for these gradients: the last one if it still holds."""
         if self._view is not None:
             raise RuntimeError(f"cannot step inside `with {self._view}():`, which restores the weights on leaving")
         plan, context = self._plan, (self.groups, self.settings, mode, self.store.state, gradients)
         if plan is None or not plan.admit(*context):
+            if devices.is_capturing():
+                graphs.refuse("this step", graphs.WARM_UP)
             gradients.normalise()
             with devices.outside_autograd():
                 plan = self._plan = Plan(*context, plan)
             self.store.note_created({slot.place: slot.param for slot in plan.created})
             if not plan.admit(*context):
                 raise RuntimeError("a weight or its state changed while the step was being planned")
+            self._disarm_stale_graphs()
         return plan
 
     def conclude(self, report: Report) -> None:
@@ -103,6 +134,9 @@ class Engine:
             self.store.expect(report.book)
         elif report.book():
             self._unannounced = None
+        if (plan := self._plan) is not None and (plan.is_capturable or self._graphs is not None):
+            self._graphs = self._graphs or graphs.Graphs(plan.device)
+            self._graphs.follow(plan)
         if self.settings.ema_buffers is not None:  # on a GPU this waits for the verdict
             report.book()
             if report.reason is None:
@@ -126,7 +160,10 @@ class Engine:
 
     def forget_the_last_step(self) -> None:
         """After a load, when neither its plan nor its complaints apply."""
+        if self._graphs is not None:
+            self._catch_up(self._graphs)
         self._plan = self._unannounced = None
+        self._disarm_stale_graphs()
 
     @contextlib.contextmanager
     def showing(self, view: str) -> Iterator[None]:
@@ -162,7 +199,13 @@ class Replay:
             elif value is not None:
                 self._on_device[SINGLES[k]] = torch.as_tensor(value, device=getattr(value, "device", devices.CPU))
         may_be_template = not any(groups.rates) and store.is_empty()
-        self._singles += [record["step"], *noise.halves(record["seed"]), record["last_norm"], threshold]
+        self._singles += [
+            record["step"],
+            record["skips"],
+            record["last_norm"],
+            *noise.halves(record["seed"]),
+            threshold,
+        ]
         decay = settings.decay(record["step"] + 1) if settings.ema_warmup else settings.ema or 0
         self._singles += [may_be_template, settings.clipping.limit, decay]
         is_scaled = scaling.loss_scale is not None or scaling.overflowed is not None
@@ -267,11 +310,6 @@ def finish(replays: Sequence[Replay]) -> list[Report]:
         replay.report.is_expected = is_expected
         replay.engine.conclude(replay.report)
     return reports
-
-
-def refuse_capture() -> None:
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("a fusedstep step cannot be captured in a CUDA graph: its counts and rates are the host's")
 
 
 def announce(engines: Sequence[Engine], wait: bool = False) -> None:

@@ -13,7 +13,7 @@ from fusedstep import overlap
 from fusedstep.interrupts import Uninterrupted
 from fusedstep.optimizer import Optimizer, as_step, engine_of
 from fusedstep.parallel import shards
-from fusedstep.step import replay
+from fusedstep.step import graphs, replay
 from fusedstep.step.groups import Roster
 from fusedstep.step.plan import Mode
 from fusedstep.step.replay import Engine, Given, Replay, Scaling
@@ -85,7 +85,7 @@ class Members:
             try:
                 for lock in self._locks:
                     held += lock.acquire()
-                replay.refuse_capture()
+                graphs.refuse_stepper()
                 self.announce(wait=True)
                 with Uninterrupted():
                     work()

@@ -18,7 +18,7 @@ from fusedstep.loss_scale import LossScale, ScaleState
 from fusedstep.parallel import ddp, fsdp, ranks
 from fusedstep.parallel.replicas import Holders, Replicas
 from fusedstep.report import StepReport
-from fusedstep.step import replay
+from fusedstep.step import graphs, replay
 from fusedstep.step.gradients import read_pairs
 from fusedstep.step.replay import Given, Scaling
 from fusedstep.step.report import Report
@@ -257,6 +257,7 @@ class Stepper:
 
     def _admit(self, weight: float | torch.Tensor) -> float:
         """Makes room for another micro-batch."""
+        graphs.refuse_stepper()
         weight, engine = checks.number("weight", weight), self._members.all[0].engine
         if self._window.joined is not None or self._done is not None:
             raise RuntimeError("the last backward closed the window: call step() first, or raise `accumulate`")
