@@ -15,7 +15,7 @@ from fusedstep.compiler.formats.weights import MASTER_ARRAYS
 from fusedstep.compiler.passes import AVERAGE, COUNT
 from fusedstep.compiler.rule import Rule
 from fusedstep.options import SETTINGS, GroupOptions, Settings
-from fusedstep.state import buffers, convert, origins, progress, recognise
+from fusedstep.state import buffers, convert, foreign, origins, progress, recognise
 from fusedstep.state.convert import Entry
 from fusedstep.state.layout import Layout
 from fusedstep.state.names import unwrapped as unwrapped
@@ -101,6 +101,7 @@ def prepare_loading(owner: Owner, saved: Any) -> Callable[[], None]:
     """Checks and copies everything, and returns the function that installs it. That one cannot fail."""
     if not isinstance(saved, Mapping) or not isinstance(saved.get("state"), Mapping):
         raise ValueError("not an optimizer's state dict: it needs a dict 'state' and a list 'param_groups'")
+    saved = foreign.with_torchs_groups(saved, owner.defaults.keys())
     groups = _match_groups(owner.param_groups, saved.get("param_groups"))
     record = _progress(owner, groups, saved["state"])
     state: dict[Any, Any] = _foreign_state(groups, saved["state"])
@@ -150,12 +151,12 @@ def _progress(owner: Owner, groups: Sequence[Mapping[str, Any]], state: Mapping[
 def _foreign_state(groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any]) -> dict[Any, Any]:
     """What wrappers keep under keys of their own. A key that looks like a parameter's is one that has been lost."""
     listed = {index for group in groups for index in group["params"]}
-    foreign = {key: value for key, value in state.items() if key not in listed}
-    for key, value in foreign.items():
+    others = {key: value for key, value in state.items() if key not in listed}
+    for key, value in others.items():
         is_name = any(isinstance(index, str) for index in listed) and isinstance(value, Mapping)
         if isinstance(key, int | torch.Tensor) or is_name:
             raise ValueError(f"the checkpoint has state for {checks.shown(key)}, which none of its groups lists")
-    return convert.copied(foreign)
+    return convert.copied(others)
 
 
 def _names(group: Mapping[str, Any]) -> list[str] | None:
@@ -257,7 +258,7 @@ def _load_entry(
 ) -> Entry:
     if not isinstance(part.entry, Mapping):
         raise ValueError(f"the state of {name} is a {type(part.entry).__name__}, not a dict")
-    source = owner.migrate(dict(part.entry), group, param)
+    source = owner.migrate(dict(part.entry) if part.keys else foreign.decoded(name, part.entry), group, param)
     held = set(_held(source))
     if part.keys:
         # A full state dict is laid over a template, whose arrays stay behind if it has another format.
@@ -286,6 +287,11 @@ def _missing_from_foreign(owner: Owner, name: str, held: set[str], part: _Saved,
     missing = {m.key for m in moments if m.key not in held and not Int8(m.key, m.kind).arrays().keys() <= held}
     if not held or (part.is_of_counterpart and COUNT not in held and len(missing) == len(moments)):
         return set()  # the parameter has had no update
+    if moments and len(missing) == len(moments) and (others := sorted(held - {COUNT})):
+        raise ValueError(
+            f"the checkpoint's state of {name} lacks {', '.join(sorted(missing))}, and has {', '.join(others):.200}: "
+            "it is another optimizer's, or in a format that fusedstep does not know"
+        )
     unused = recognise.unused_moments(held, [m.key for m in moments])
     if unused and not missing and not part.is_of_counterpart:
         raise ValueError(
