@@ -13,21 +13,8 @@ import math
 from dataclasses import dataclass, field
 
 import torch
+from oracle_rules import ADAM_FAMILY, DEFAULTS, RULES, adam_direction, bert_factor, prodigy_estimate
 
-ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "eps_hat": False}
-DEFAULTS = {
-    "Adam": ADAM | {"decoupled_weight_decay": False},
-    "AdamW": ADAM | {"decoupled_weight_decay": True, "weight_decay": 0.01},
-    "SGD": {"lr": 1e-3, "momentum": 0, "dampening": 0, "nesterov": False, "wd_after_momentum": False},
-    "Adadelta": {"lr": 1.0, "rho": 0.9, "eps": 1e-6},
-    "Adagrad": {"lr": 1e-2, "lr_decay": 0, "initial_accumulator_value": 0, "eps": 1e-10},
-    "Adamax": {"lr": 2e-3, "betas": (0.9, 0.999), "eps": 1e-8},
-    "RMSprop": {"lr": 1e-2, "alpha": 0.99, "eps": 1e-8, "momentum": 0, "centered": False},
-    "Lion": {"lr": 1e-4, "betas": (0.9, 0.99)},
-    "NovoGrad": {"lr": 1e-3, "betas": (0.95, 0.98), "eps": 1e-8, "grad_averaging": False},
-    "BertAdam": {"lr": None, "warmup": -1, "t_total": -1, "b1": 0.9, "b2": 0.999, "e": 1e-6}
-    | {"weight_decay": 0.01, "max_grad_norm": 1.0, "schedule": "warmup_linear"},
-}
 SHARED = {"weight_decay": 0, "maximize": False, "is_embedding": False}
 
 
@@ -54,116 +41,6 @@ def shrink(size, limit):
     return min(1.0, limit / (size + 1e-6))
 
 
-# A rule takes the weight, the true gradient, the state, the count t, the rate and the group's options. It returns the
-# new weight and rebinds entries of the state. In the Adam family t may be a column of row counts.
-
-
-def adam(w, g, s, t, lr, o):
-    b1, b2 = o["betas"]
-    if o["decoupled_weight_decay"]:
-        w = w * (1 - lr * o["weight_decay"])
-    else:
-        g = g + o["weight_decay"] * w
-    s["exp_avg"] = b1 * s.get("exp_avg", 0) + (1 - b1) * g
-    s["exp_avg_sq"] = v = b2 * s.get("exp_avg_sq", 0) + (1 - b2) * g * g
-    if o["amsgrad"]:
-        s["max_exp_avg_sq"] = torch.maximum(s.get("max_exp_avg_sq", v), v)
-    return w - lr * adam_direction(s, t, o)
-
-
-def adam_direction(s, t, o):
-    b1, b2 = o["betas"]
-    m, v = s["exp_avg"], s["max_exp_avg_sq" if o["amsgrad"] else "exp_avg_sq"]
-    if o["eps_hat"]:
-        return (1 - b2**t) ** 0.5 / (1 - b1**t) * m / (v.sqrt() + o["eps"])
-    return m / (1 - b1**t) / ((v / (1 - b2**t)).sqrt() + o["eps"])
-
-
-def sgd(w, g, s, t, lr, o):
-    decay = o["weight_decay"] * w
-    d = g if o["wd_after_momentum"] else g + decay
-    if o["momentum"]:
-        first = "momentum_buffer" not in s
-        s["momentum_buffer"] = b = d if first else o["momentum"] * s["momentum_buffer"] + (1 - o["dampening"]) * d
-        d = d + o["momentum"] * b if o["nesterov"] else b
-    return w - lr * (d + decay if o["wd_after_momentum"] else d)
-
-
-def adadelta(w, g, s, t, lr, o):
-    g = g + o["weight_decay"] * w
-    rho, before = o["rho"], s.get("acc_delta", torch.zeros_like(w))
-    s["square_avg"] = rho * s.get("square_avg", 0) + (1 - rho) * g * g
-    delta = (before + o["eps"]).sqrt() / (s["square_avg"] + o["eps"]).sqrt() * g
-    s["acc_delta"] = rho * before + (1 - rho) * delta * delta
-    return w - lr * delta
-
-
-def adagrad(w, g, s, t, lr, o):
-    g = g + o["weight_decay"] * w
-    s["sum"] = s.get("sum", o["initial_accumulator_value"]) + g * g
-    return w - lr / (1 + (t - 1) * o["lr_decay"]) * g / (s["sum"].sqrt() + o["eps"])
-
-
-def adamax(w, g, s, t, lr, o):
-    b1, b2 = o["betas"]
-    g = g + o["weight_decay"] * w
-    s["exp_avg"] = b1 * s.get("exp_avg", 0) + (1 - b1) * g
-    s["exp_inf"] = torch.maximum(b2 * s.get("exp_inf", torch.zeros_like(w)), g.abs() + o["eps"])
-    return w - lr / (1 - b1**t) * s["exp_avg"] / s["exp_inf"]
-
-
-def rmsprop(w, g, s, t, lr, o):
-    g = g + o["weight_decay"] * w
-    s["square_avg"] = v = o["alpha"] * s.get("square_avg", 0) + (1 - o["alpha"]) * g * g
-    if o["centered"]:
-        s["grad_avg"] = o["alpha"] * s.get("grad_avg", 0) + (1 - o["alpha"]) * g
-        v = v - s["grad_avg"] ** 2
-    d = g / (v.sqrt() + o["eps"])
-    if o["momentum"]:
-        s["momentum_buffer"] = d = o["momentum"] * s.get("momentum_buffer", 0) + d
-    return w - lr * d
-
-
-def lion(w, g, s, t, lr, o):
-    b1, b2 = o["betas"]
-    m = s.get("exp_avg", 0)
-    s["exp_avg"] = b2 * m + (1 - b2) * g
-    return w * (1 - lr * o["weight_decay"]) - lr * torch.sign(b1 * m + (1 - b1) * g)
-
-
-def novograd(w, g, s, t, lr, o):
-    b1, b2 = o["betas"]
-    square, v = (g * g).sum(), s.get("exp_avg_sq", 0)
-    s["exp_avg_sq"] = v = b2 * v + (1 - b2) * square if v > 0 else square
-    d = g / (v.sqrt() + o["eps"]) + o["weight_decay"] * w
-    s["exp_avg"] = b1 * s.get("exp_avg", 0) + (1 - b1 if o["grad_averaging"] else 1) * d
-    return w - lr * s["exp_avg"]
-
-
-def bert_adam(w, g, s, t, lr, o):
-    b1, b2 = o["b1"], o["b2"]
-    s["next_m"] = b1 * s.get("next_m", 0) + (1 - b1) * g
-    s["next_v"] = b2 * s.get("next_v", 0) + (1 - b2) * g * g
-    correction = (1 - b2**t) ** 0.5 / (1 - b1**t) if o["is_embedding"] else 1
-    return w - lr * correction * (s["next_m"] / (s["next_v"].sqrt() + o["e"]) + o["weight_decay"] * w)
-
-
-def bert_factor(t, o):
-    if o["t_total"] == -1:
-        return 1.0
-    x = (t - 1) / o["t_total"]
-    if x < o["warmup"]:
-        return x / o["warmup"]
-    x = min(x, 1.0)
-    shapes = {"warmup_linear": 1 - x, "warmup_constant": 1.0, "warmup_cosine": (1 + math.cos(math.pi * x)) / 2}
-    return shapes[o["schedule"]]
-
-
-RULES = {"Adam": adam, "AdamW": adam, "SGD": sgd, "Adadelta": adadelta, "Adagrad": adagrad, "Adamax": adamax}
-RULES |= {"RMSprop": rmsprop, "Lion": lion, "NovoGrad": novograd, "BertAdam": bert_adam}
-ADAM_FAMILY = ("Adam", "AdamW", "BertAdam")
-
-
 @dataclass
 class Outcome:
     applied: bool
@@ -186,6 +63,7 @@ class Oracle:
         self.groups, self.group_of, self.weights, self.state, self.counts = [], [], [], [], []
         self.average, self.row_counts = {}, {}
         self.steps, self.lagged_factor = 0, 1.0
+        self.shared = {}  # what a rule knows of all tensors
         params = list(params)
         for group in params if isinstance(params[0], dict) else [{"params": params}]:
             self.add_param_group(group)
@@ -213,6 +91,13 @@ class Oracle:
             return Outcome(False, total)
         clipped, factor = self._clipped(true, total)
         outcome = Outcome(True, total, factor)
+        self.shared["global_norm"] = norm(clipped.values())
+        if self.name == "Prodigy":
+            signed = {i: -g if self.group_of[i]["maximize"] else g for i, g in clipped.items()}
+            parts = [
+                (self.weights[i], g, self.state[i], self._next_rate(i), self.group_of[i]) for i, g in signed.items()
+            ]
+            self.shared = prodigy_estimate(parts, self.shared)
         for i, g in clipped.items():
             before = self.weights[i]
             present = gradients[i]._indices()[0].cpu() if gradients[i].is_sparse else None
@@ -227,7 +112,9 @@ class Oracle:
             return {i: g.clamp(-limit, limit) for i, g in true.items()}, None
         factors = {}
         for i, g in true.items():
-            own_limit = limit if kind == "tensor" else self.group_of[i].get("max_grad_norm", -1)
+            own_limit = (
+                limit if kind == "tensor" else self.group_of[i]["max_grad_norm"] if self.name == "BertAdam" else -1
+            )
             if kind == "global":
                 factors[i] = shrink(total, limit)
             elif kind == "lagged":
@@ -259,10 +146,13 @@ class Oracle:
                 self.row_counts[i] = self.row_counts.get(i, t - 1) + moved.double()
                 t = self.row_counts[i].clamp(min=1)
         new = dict(old)
-        updated = RULES[self.name](w, -g if options["maximize"] else g, new, t, lr, options)
+        updated = RULES[self.name](w, -g if options["maximize"] else g, new, t, lr, options | self.shared)
         self.weights[i] = torch.where(moved, updated, w)
         start = options.get("initial_accumulator_value", 0)
-        self.state[i] = {key: torch.where(written, value, old.get(key, start)) for key, value in new.items()}
+        self.state[i] = {
+            key: torch.where(written, torch.as_tensor(value, dtype=w.dtype), old.get(key, start))
+            for key, value in new.items()
+        }
         if self.ema is not None:
             average = self.average.get(i, w)
             self.average[i] = torch.where(written, self.ema * average + (1 - self.ema) * self.weights[i], average)

@@ -35,8 +35,9 @@ def harmonic(step):
     return 1 / step
 
 
-def mixed():
-    return torch.nn.ParameterList(parameter(3, 7, dtype=dtype) for dtype in [*DTYPES.values(), torch.complex64])
+def mixed(real=False):
+    dtypes = DTYPES.values() if real else [*DTYPES.values(), torch.complex64]
+    return torch.nn.ParameterList(parameter(3, 7, dtype=dtype) for dtype in dtypes)
 
 
 def train(optimizer, steps=2):
@@ -59,7 +60,7 @@ def test_a_resume_is_exact_in_either_order(order, name, backend):
     def build(model, **options):
         return getattr(fs, name)(model.parameters(), **options, schedule=harmonic, ema=0.7, backend=backend)
 
-    model, fresh = mixed(), mixed()
+    model, fresh = (mixed(real=name == "Adafactor") for _ in range(2))
     unbroken = train(build(model, **RULES[name]))
     saved = through_a_file([model.state_dict(), unbroken.state_dict()])
     resumed = train(build(fresh, lr=9.0), steps=1)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from twin import (
     DTYPES,
+    MUON,
     RULES,
     Twin,
     assert_near,
@@ -48,6 +49,16 @@ VARIANTS = {
     "BertAdam-linear": {"schedule": "warmup_linear", "warmup": 0.3, "t_total": 5, "max_grad_norm": 1.0, "clip": None},
     "BertAdam-cosine": {"schedule": "warmup_cosine", "t_total": 4},
     "BertAdam-constant": {"schedule": "warmup_constant", "warmup": 0.3, "t_total": 5},
+    "AdamW-cautious": {"caution": True, "cautious_decay": True},
+    "Lion-cautious": {"caution": True, "cautious_decay": True},
+    "NAdam-decoupled": {"decoupled_weight_decay": True, "maximize": True},
+    "Lamb-decoupled": {"decoupled_decay": True, "corrected_weight_decay": True, "caution": True, "trust_clip": True},
+    "Lars-trust_clip": {"trust_clip": True, "nesterov": True, "dampening": 0},
+    "AdEMAMix-no_fast": {"betas": (0, 0.9, 0.95), "alpha_warmup": 2},
+    "Prodigy-sliced": {"slice_p": 3, "decouple": False, "use_bias_correction": True, "betas": (0, 0.9)},
+    "Muon-plain": {},
+    "Muon-normuon": {"beta2": 0.9, "nesterov": False, "adjust_lr_fn": "match_rms_adamw", "maximize": True},
+    "Muon-cautious": {"caution": True, "cautious_decay": True},
 }
 CLIPS = {
     "none": None,
@@ -71,7 +82,8 @@ def matrix():
         for d, (label, dtype) in enumerate(DTYPES.items()):
             clip = list(CLIPS.values())[(v + 3 * d) % len(CLIPS)]
             for backend in ["numba", "torch", *["triton"] * (d == (v + v // 4) % 4)]:
-                marks = [pytest.mark.slow] if backend == "triton" and variant in VARIANTS else []
+                is_slow = backend == "triton" and variant in VARIANTS and variant != "Muon-normuon"
+                marks = [pytest.mark.slow] if is_slow else []
                 yield pytest.param(variant, dtype, clip, backend, id=f"{variant}-{label}-{backend}", marks=marks)
 
 
@@ -95,8 +107,9 @@ def assert_reports(twin, report):
 @pytest.mark.parametrize(("variant", "dtype", "clip", "backend"), list(matrix()), indirect=["backend"])
 def test_contract(variant, dtype, clip, backend, device):
     name = variant.split("-")[0]
-    options = {"clip": clip, "schedule": schedule, "ema": 0.7} | RULES[name] | VARIANTS.get(variant, {})
-    params = [parameter(*shape, dtype=dtype, device=device) for shape in [(5, 9), (), (3, 131)]]
+    options = {"clip": clip, "schedule": schedule, "ema": 0.7} | RULES.get(name, MUON) | VARIANTS.get(variant, {})
+    shapes = [(5, 9), (4, 2, 3) if name == "Muon" else (), (3, 131)]
+    params = [parameter(*shape, dtype=dtype, device=device) for shape in shapes]
     twin = Twin(name, params, backend, {"stats": True}, **options)
     for _ in range(2):
         report = twin.step()

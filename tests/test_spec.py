@@ -8,7 +8,7 @@ import fusedstep as fs
 
 
 def build(spec, **keywords):
-    return fs.from_spec([torch.ones(3, requires_grad=True)], spec, **keywords)
+    return fs.from_spec([torch.ones(3, 2, requires_grad=True)], spec, **keywords)
 
 
 def rates(optimizer, steps):
@@ -35,10 +35,10 @@ def test_adamw_keeps_torchs_defaults():
     assert build("adamw").defaults == fs.AdamW([torch.ones(1)]).defaults
 
 
-@pytest.mark.parametrize(("name", "cls"), [("asgd", torch.optim.ASGD), ("rprop", torch.optim.Rprop)])
-def test_two_names_are_torchs_own(name, cls):
-    optimizer = build(f"{name},lr=0.2,maximize=true", clip=None)
-    assert (type(optimizer), optimizer.defaults["lr"], optimizer.defaults["maximize"]) == (cls, 0.2, True)
+def test_options_of_the_newer_rules():
+    assert build("ademamix,beta3=0.99").defaults["betas"] == (0.9, 0.999, 0.99)
+    defaults = build("muon,ns_coefficients=polar_express,beta2=0.9,ns_dtype=float32").defaults
+    assert (defaults["ns_coefficients"], defaults["beta2"]) == ("polar_express", 0.9)
 
 
 def test_spaces_case_exponents_and_words():
@@ -115,8 +115,6 @@ def test_the_default_warm_up(name):
         ("adam_inverse_sqrt,warmup_updates=0", {}, "warmup_updates: 0"),
         ("adam_cosine", {"schedule": abs}, "schedule of its own"),
         ("bertadam", {}, "no default for lr"),
-        ("asgd", {"clip": 5.0}, "asgd is torch's own .* clip=5.0"),
-        ("rprop,stats=true", {}, "rprop is torch's own .* stats=True"),
         ("rprop,etas=0.5", {}, "as a keyword"),
         ("asgd,lambd=big", {}, "lambd: 'big'"),
         ("asgd,maximize=no", {}, "maximize: 'no'"),

@@ -1,7 +1,9 @@
 """A class that torch also has takes torch's arguments, gives torch's results and keeps torch's state."""
 
+import contextlib
 import copy
 import inspect
+import re
 
 import pytest
 import torch
@@ -22,6 +24,16 @@ def optim_db():
     return {info.name: info for info in optim_db}
 
 
+@contextlib.contextmanager
+def float64_scalars():
+    """torch keeps NAdam's and ASGD's scalars in the default dtype."""
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def as_floats(value):
     """torch would work out its scalars in a tensor option's own fp32."""
     return (
@@ -33,6 +45,11 @@ def as_floats(value):
 @every_shared_class
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.complex128], ids=str)
 def test_every_configuration_of_optim_db(name, dtype, backend, optim_db):
+    if not optim_db[name].supports_complex and dtype.is_complex:
+        params = [parameter(4, 9, dtype=dtype)]
+        with pytest.raises(ValueError, match="complex"):
+            step_with(getattr(fs, name)(params), gradients_for(params))
+        return
     cases = optim_db[name].optim_inputs_func(device="cpu")
     assert cases
     for case in cases:
@@ -42,12 +59,15 @@ def test_every_configuration_of_optim_db(name, dtype, backend, optim_db):
         ]
         ours = getattr(fs, name)(params, **copy.deepcopy(case.kwargs), backend=backend)
         options = {key: as_floats(value) for key, value in case.kwargs.items()}
+        if name == "Adafactor" and options.get("eps", [None])[0] is None:  # which stands for the dtype's precision
+            options["eps"] = torch.finfo(dtype).eps, options.get("eps", (None, 1e-3))[1]
         reference = getattr(torch.optim, name)(theirs, **options, foreach=False)
         for step in range(5):
             gradients = gradients_for(params)
             gradients[1] = None if step in (0, 3) else gradients[1]
             step_with(ours, gradients)
-            step_with(reference, [None if g is None else g.to(theirs[0].dtype, copy=True) for g in gradients])
+            with float64_scalars():
+                step_with(reference, [None if g is None else g.to(theirs[0].dtype, copy=True) for g in gradients])
         for param, other in zip(params, theirs, strict=True):
             assert_near(param, wide(other), tolerance(dtype))
             state, expected = ours.state[param], reference.state.get(other, {})
@@ -60,7 +80,7 @@ def test_every_configuration_of_optim_db(name, dtype, backend, optim_db):
 def test_what_torch_refuses_at_construction_is_refused(name, optim_db):
     cases = optim_db[name].optim_error_inputs_func(device="cpu", dtype=torch.float32)
     # Limits of one of torch's implementations, or of its handling of tensor options, are not ours.
-    invalid = [case for case in cases if "Invalid" in case.error_regex or "Nesterov" in case.error_regex]
+    invalid = [case for case in cases if re.search("Invalid|Nesterov|should be [<>]", case.error_regex)]
     assert invalid
     for case in invalid:
         given = case.optimizer_error_input
@@ -94,7 +114,7 @@ def test_flags_that_choose_an_implementation_change_nothing(name, flag):
 
 @every_shared_class
 def test_differentiable_is_refused(name):
-    with pytest.raises(ValueError, match="differentiable"):
+    with pytest.raises(TypeError if name == "Adafactor" else ValueError, match="differentiable"):
         getattr(fs, name)([parameter(2)], differentiable=True)
 
 
@@ -110,6 +130,7 @@ def test_the_oracle_agrees_with_torch(name, p):
         for param, gradient in zip(params, gradients, strict=True):
             param.grad = gradient
         torch.nn.utils.clip_grad_norm_(params, 1.0, p)
-        reference.step()
+        with float64_scalars():
+            reference.step()
     for param, expected in zip(params, oracle.weights, strict=True):
         assert_near(param, expected, 1e-12)

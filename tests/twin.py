@@ -26,7 +26,20 @@ RULES = {
     "Lion": {"lr": 0.05, "betas": (0.613, 0.827), "weight_decay": 0.1},
     "NovoGrad": {"lr": 0.1, "betas": (0.8, 0.7), "eps": 1e-2, "weight_decay": 0.1},
     "BertAdam": {"lr": 0.05, "b2": 0.9, "e": 1e-2, "weight_decay": 0.1, "max_grad_norm": -1},
+    "NAdam": {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-2, "weight_decay": 0.1, "momentum_decay": 0.5},
+    "RAdam": {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-2, "weight_decay": 0.1},
+    "ASGD": {"lr": 0.1, "lambd": 0.3, "t0": 0, "weight_decay": 0.1},
+    "Rprop": {"lr": 0.1, "etas": (0.4, 1.5), "step_sizes": (0.03, 0.2)},
+    "Adafactor": {"lr": 0.1, "eps": (1e-6, 1e-2), "weight_decay": 0.1},
+    "Lamb": {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-2, "weight_decay": 0.1},
+    "Lars": {"lr": 0.5, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1, "trust_coeff": 0.2},
+    "AdEMAMix": {"lr": 0.05, "betas": (0.7, 0.9, 0.95), "eps": 1e-2, "weight_decay": 0.1, "beta3_warmup": 3},
+    "AdamWScheduleFree": {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-2, "weight_decay": 0.1, "warmup_steps": 2},
+    "SGDScheduleFree": {"lr": 0.1, "momentum": 0.8, "weight_decay": 0.1, "r": 0.5},
+    "Prodigy": {"lr": 0.5, "d0": 0.1, "betas": (0.8, 0.9), "eps": 1e-2, "weight_decay": 0.1},
 }
+# It takes matrices only, so it is not among the rules that any test can use.
+MUON = {"lr": 0.05, "momentum": 0.8, "weight_decay": 0.3, "ns_dtype": "float64"}
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 every_rule = pytest.mark.parametrize("name", RULES)

@@ -94,11 +94,19 @@ class GroupOptions:
     offload: bool = False
     capturable: bool = False
     tensor_limit: float | None = None  # the group's own per-tensor clipping
+    refusal: str | None = None  # why it must not be stepped now
 
     @cached_property
     def static(self) -> GroupOptions:
         """The part that decides which state is kept and which kernels run."""
-        return dataclasses.replace(self, rule=static(self.rule), tensor_limit=None)
+        return dataclasses.replace(self, rule=static(self.rule), tensor_limit=None, refusal=None)
+
+    def for_param(self, name: str, param: torch.Tensor) -> GroupOptions:
+        try:
+            rule = self.rule.for_shape(tuple(param.shape))
+        except ValueError as error:
+            raise ValueError(f"{name}, of shape {list(param.shape)}, does not suit its group: {error}") from None
+        return self if rule is self.rule else dataclasses.replace(self, rule=rule)
 
 
 class Group:
@@ -131,6 +139,21 @@ class Group:
     def flag(self, key: str) -> bool:
         """As in torch, None is False."""
         return self[key] is not None and checks.flag(key, checks.unboxed(self[key]))
+
+    def decays(self, is_decoupled: bool) -> tuple[float | None, float]:
+        """The weight decay that is added to the gradient, and the one that shrinks the weight."""
+        return (None, self.number("weight_decay")) if is_decoupled else (self.nonzero("weight_decay"), 0.0)
+
+    def cautions(self) -> tuple[bool, bool]:
+        """Groups that were pickled without these options have neither."""
+        first, second = (checks.flag(key, self.get(key, False)) for key in ("caution", "cautious_decay"))
+        return first, second
+
+    def items(self, key: str, count: int) -> list[Any]:
+        values = self[key]
+        if isinstance(values, str) or not hasattr(values, "__len__") or len(values) != count:
+            raise ValueError(f"invalid {key}: {values!r} (it must be {count} numbers)")
+        return list(values)
 
     def betas(self) -> tuple[float, float]:
         betas = self["betas"]

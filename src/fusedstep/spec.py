@@ -8,19 +8,29 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.optim.optimizer import ParamsT
 
 from fusedstep import checks, schedules
 from fusedstep.optimizer import Keywords, Optimizer
 from fusedstep.rules.adadelta import Adadelta
+from fusedstep.rules.adafactor import Adafactor
 from fusedstep.rules.adagrad import Adagrad
 from fusedstep.rules.adam import AdamW
 from fusedstep.rules.adamax import Adamax
+from fusedstep.rules.ademamix import AdEMAMix
+from fusedstep.rules.asgd import ASGD
 from fusedstep.rules.bert_adam import BertAdam
+from fusedstep.rules.lamb import Lamb
+from fusedstep.rules.lars import Lars
 from fusedstep.rules.lion import Lion
+from fusedstep.rules.muon import Muon
+from fusedstep.rules.nadam import NAdam
 from fusedstep.rules.novograd import NovoGrad
+from fusedstep.rules.prodigy import Prodigy
+from fusedstep.rules.radam import RAdam
 from fusedstep.rules.rmsprop import RMSprop
+from fusedstep.rules.rprop import Rprop
+from fusedstep.rules.schedule_free import AdamWScheduleFree, SGDScheduleFree
 from fusedstep.rules.sgd import SGD
 
 _KEYWORDS = tuple(Keywords.__annotations__)
@@ -58,7 +68,7 @@ def _cosine(
 
 @dataclass(frozen=True)
 class _Recipe:
-    cls: type[torch.optim.Optimizer]
+    cls: Callable[..., Optimizer]
     presets: Mapping[str, Any] = field(default_factory=dict)
     schedule: Callable[..., schedules.XlmWarmup] | None = None
 
@@ -70,9 +80,11 @@ class _Recipe:
         return [] if self.schedule is None else list(_defaults(self.schedule))
 
     def keys(self) -> list[str]:
-        own = list(self.arguments())
-        own += ["beta1", "beta2"] if "betas" in own else []
-        return [*own, *self.schedule_keys(), *(_KEYWORDS if issubclass(self.cls, Optimizer) else ())]
+        return [*self.arguments(), *self.betas(), *self.schedule_keys(), *_KEYWORDS]
+
+    def betas(self) -> dict[str, float]:
+        betas = self.arguments().get("betas")
+        return {f"beta{k}": beta for k, beta in enumerate(betas, 1)} if isinstance(betas, tuple) else {}
 
 
 def _defaults(function: Callable[..., object]) -> dict[str, Any]:
@@ -82,16 +94,48 @@ def _defaults(function: Callable[..., object]) -> dict[str, Any]:
 
 
 _XLM_ADAM = {"eps_hat": True, "weight_decay": 0}
-_CLASSES = AdamW, SGD, Adadelta, Adagrad, Adamax, RMSprop, BertAdam, Lion, NovoGrad, torch.optim.ASGD, torch.optim.Rprop
+_CLASSES = (
+    AdamW,
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adamax,
+    RMSprop,
+    BertAdam,
+    Lion,
+    NovoGrad,
+    ASGD,
+    Rprop,
+    NAdam,
+    RAdam,
+    Adafactor,
+    Muon,
+    Lamb,
+    Lars,
+    AdEMAMix,
+    Prodigy,
+    AdamWScheduleFree,
+    SGDScheduleFree,
+)
 _RECIPES = {
     "adam": _Recipe(AdamW, _XLM_ADAM),
     "adam_inverse_sqrt": _Recipe(AdamW, _XLM_ADAM, _inverse_sqrt),
     "adam_cosine": _Recipe(AdamW, _XLM_ADAM, _cosine),
     **{cls.__name__.lower(): _Recipe(cls) for cls in _CLASSES},
 }
+_OURS = frozenset(_RECIPES)
 
 
-def from_spec(params: ParamsT, spec: str, **keywords: Any) -> torch.optim.Optimizer:
+def register(name: str, cls: type[Optimizer]) -> None:
+    """A user's own name may be given again, as when a notebook's cell is run twice."""
+    if not isinstance(name, str) or not name.isidentifier():
+        raise ValueError(f"invalid spec name: {checks.shown(name)} (it must be letters, digits and underscores)")
+    if name.lower() in _OURS:
+        raise ValueError(f"the spec name {name!r} is taken by one of fusedstep's optimizers")
+    _RECIPES[name.lower()] = _Recipe(cls)
+
+
+def from_spec(params: ParamsT, spec: str, **keywords: Any) -> Optimizer:
     """The optimizer that `spec` names. `keywords` are more options, for those that a string cannot hold.
 
     Spaces and letter case do not matter. A value is a number, `true`, `false`, `none` or a word: nothing is evaluated.
@@ -112,11 +156,12 @@ def from_spec(params: ParamsT, spec: str, **keywords: Any) -> torch.optim.Optimi
     options = _options(name, [item for item in items if item], keywords)
     arguments = recipe.arguments()
 
-    if "beta1" in options or "beta2" in options:
+    if options.keys() & (betas := recipe.betas()).keys():
         if "betas" in options:
             raise ValueError("give either betas, or beta1 and beta2")
-        pair = zip(("beta1", "beta2"), arguments["betas"], strict=True)
-        options["betas"] = tuple(checks.number(key, options.pop(key, beta), high=1, below=True) for key, beta in pair)
+        options["betas"] = tuple(
+            checks.number(key, options.pop(key, beta), high=1, below=True) for key, beta in betas.items()
+        )
     if recipe.schedule is not None:
         if options.get("schedule") is not None:
             raise ValueError(f"{name} has a schedule of its own: use 'adam' with schedule=")
@@ -125,15 +170,13 @@ def from_spec(params: ParamsT, spec: str, **keywords: Any) -> torch.optim.Optimi
     for key, default in arguments.items():
         if default is inspect.Parameter.empty and key not in options:
             raise ValueError(f"{name} has no default for {key}: write '{name},{key}=...'")
-        if key in options and not issubclass(recipe.cls, Optimizer):
-            _check_for_torch(key, options[key], default)
     return recipe.cls(params, **{**recipe.presets, **options})
 
 
 def _options(name: str, items: list[str], keywords: dict[str, Any]) -> dict[str, Any]:
     """The spec's items and the keywords together, each known to the optimizer and given once."""
     keys, arguments = _RECIPES[name].keys(), _RECIPES[name].arguments()
-    pairs = [key for key, default in arguments.items() if isinstance(default, tuple)]
+    pairs = [key for key, default in arguments.items() if isinstance(default, tuple) and key != "ns_coefficients"]
     options = dict(keywords)
     for item in items:
         key, _, text = (part.strip() for part in item.partition("="))
@@ -146,10 +189,7 @@ def _options(name: str, items: list[str], keywords: dict[str, Any]) -> dict[str,
             raise ValueError(f"{key} is given twice: as {options[key]!r}, and in the spec as {text!r}")
         options[key] = _value(text)
     for key in [key for key in options if key not in keys]:
-        if key not in _KEYWORDS:
-            raise ValueError(_unknown(f"{name} option", key, [k for k in keys if k not in pairs or key in keywords]))
-        if (value := options.pop(key)) is not None:
-            raise ValueError(f"{name} is torch's own optimizer, which cannot take fusedstep's {key}={value!r}")
+        raise ValueError(_unknown(f"{name} option", key, [k for k in keys if k not in pairs or key in keywords]))
     return options
 
 
@@ -158,14 +198,6 @@ def _value(text: str) -> object:
         with contextlib.suppress(ValueError):
             return read(text)
     return _WORDS.get(text, text)
-
-
-def _check_for_torch(key: str, value: object, default: object) -> None:
-    """torch checks few of its options, and would take a word for True."""
-    if isinstance(default, bool) or (default is None and value is not None):
-        checks.flag(key, value)
-    elif isinstance(default, int | float):
-        checks.number(key, value)
 
 
 def _unknown(what: str, word: str, valid: Collection[str]) -> str:

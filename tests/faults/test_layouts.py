@@ -148,7 +148,8 @@ def mixed(device):
 @on_cpu_backends
 @every_rule
 def test_every_dtype_in_one_group(name, backend):
-    twin = Twin(name, mixed("cpu"), backend, **RULES[name], clip=("tensor", 2.0))
+    params = [p for p in mixed("cpu") if not (p.is_complex() and name == "Adafactor")]  # which torch refuses too
+    twin = Twin(name, params, backend, **RULES[name], clip=("tensor", 2.0))
     for _ in range(2):
         twin.step()
 

@@ -25,6 +25,8 @@ from twin import (
 
 import fusedstep as fs
 
+SQUARE_NOTHING = ["SGD", "Lion", "Adamax", "ASGD", "Rprop", "SGDScheduleFree"]
+
 
 @on_cpu_backends
 def test_the_norm_of_forty_million_values(backend):
@@ -76,7 +78,7 @@ def test_statistics_of_weights_whose_squares_leave_the_range(size, backend):
 
 @skips_quietly
 @on_cpu_backends
-@pytest.mark.parametrize("name", [name for name in RULES if name not in ("SGD", "Lion", "Adamax")])
+@pytest.mark.parametrize("name", [name for name in RULES if name not in SQUARE_NOTHING])
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1e21), (torch.bfloat16, -1e21), (torch.float64, 1e160)])
 def test_a_gradient_too_large_to_square_is_skipped(name, dtype, size, backend):
     twin = Twin(name, [parameter(9, dtype=dtype)], backend, **RULES[name])
@@ -99,7 +101,7 @@ def test_a_huge_gradient_is_applied_once_it_is_clipped(clip, backend, device):
 
 
 @on_cpu_backends
-@pytest.mark.parametrize("name", ["SGD", "Lion", "Adamax"])
+@pytest.mark.parametrize("name", SQUARE_NOTHING)
 def test_a_rule_that_squares_nothing_takes_a_huge_gradient(name, backend):
     twin = Twin(name, [parameter(9)], backend, **RULES[name])
     assert twin.step([torch.full((9,), 1e21)]).applied

@@ -11,7 +11,13 @@ from twin import RULES, every_rule, parameter
 import fusedstep as fs
 
 OWN = [
-    *[(name, key, value) for name in RULES for key in ("lr", "weight_decay") for value in (-1, math.nan, "0.1")],
+    *[
+        (name, key, x)
+        for name in RULES
+        for key in ("lr", "weight_decay")
+        if key in RULES[name]
+        for x in (-1, math.nan, "0.1")
+    ],
     *[(name, "betas", (1.5, 0.9)) for name in ("Adam", "AdamW", "Adamax", "Lion", "NovoGrad")],
     *[(name, "eps", -1e-8) for name in ("Adam", "Adamax", "Adadelta", "Adagrad", "RMSprop", "NovoGrad")],
     ("Adam", "lr", math.inf),
@@ -105,7 +111,7 @@ def test_nesterov_needs_momentum_and_no_dampening():
         fs.SGD([parameter(2)], momentum=0.9, dampening=0.1, nesterov=True)
 
 
-@every_rule
+@pytest.mark.parametrize("name", [name for name in RULES if "weight_decay" in RULES[name]])
 def test_a_misspelt_option(name):
     with pytest.raises(TypeError, match="weight_deacy"):
         getattr(fs, name)([parameter(2)], lr=0.1, weight_deacy=0.1)

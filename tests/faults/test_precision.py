@@ -47,7 +47,7 @@ def test_moments_decay_through_a_thousand_zero_gradients(backend):
 
 
 def assert_no_subnormal_is_left(name, backend, device, state_format="fp32"):
-    options = RULES[name] | {"weight_decay": 0}
+    options = {key: 0 if key == "weight_decay" else value for key, value in RULES[name].items()}
     weight = parameter(33, device=device)
     optimizer = getattr(fs, name)([weight], **options, state_format=state_format, backend=backend)
     step_with(optimizer, gradients_for([weight]))

@@ -15,13 +15,15 @@ import torch
 from fusedstep.compiler.formats import floats, noise
 from fusedstep.compiler.formats.moments import Float, MomentFormat
 from fusedstep.compiler.formats.weights import WEIGHT, WeightFormat
-from fusedstep.compiler.programs import GRADIENT, Program, Round
-from fusedstep.compiler.rule import Rule, State, Step, symbolic
-from fusedstep.compiler.trace import Trace
+from fusedstep.compiler.programs import GRADIENT, Program, Round, ScalarProgram
+from fusedstep.compiler.reductions import norm
+from fusedstep.compiler.rule import LEVELS, Rule, State, Step, as_large_as, symbolic
+from fusedstep.compiler.trace import CUTS, Trace
 from fusedstep.compiler.values import (
     Level,
     Type,
     Value,
+    across,
     cast,
     clamp,
     column,
@@ -31,7 +33,6 @@ from fusedstep.compiler.values import (
     masked,
     maximum,
     node,
-    norm,
     ordered,
     single,
     where,
@@ -117,18 +118,19 @@ def update(recipe: Recipe) -> list[Round]:
     trace = Trace("go", recipe.sums)
     old = recipe.weights.load(trace)
     g = _true_gradient(trace, recipe, old.type)
-    state = _load_state(trace, recipe.rule, recipe.moments, old.type)
     t = count = trace.load_cell(COUNT, recipe.count) + 1
+    state = _load_state(trace, recipe.rule, recipe.moments, old, count)
     trace.store_cell(COUNT, count)
-    touched = node("touched", (), old.type, Level.ROW) > 0  # the row has a gradient that is not all zeros
+    touched = node("touched", (), old.type, Level.COUNTED_ROW) > 0  # the row has a gradient that is not all zeros
     if recipe.counts_rows:
         row_counts = trace.load_rows(ROW_COUNTS, old.type) + (touched if recipe.moves_touched_rows else 1)
         trace.store_rows(ROW_COUNTS, row_counts)
         t = maximum(row_counts, 1)
 
     # Clipping by norm only scales a norm. After clipping by value, a rule that reads the norm needs it measured.
-    step = Step(column("lr"), t, count, norm(g) if recipe.clamps else column("clipped_norm"))
-    new = symbolic(recipe.rule).update(old, g, state, step)
+    grad_norm = norm(g) if recipe.clamps else column("clipped_norm")
+    step = Step(column("lr"), t, count, grad_norm, torch.finfo(floats.arithmetic(recipe.weights.dtype)).eps)
+    new = _new_weight(recipe.rule, old, g, state, step)
     if recipe.moves_touched_rows:
         new = where(touched, new, old)
 
@@ -137,8 +139,13 @@ def update(recipe: Recipe) -> list[Round]:
     recipe.weights.store(trace, new, next(streams))
     for moment in recipe.moments:
         moment.store(trace, getattr(state, moment.key), next(streams))
-    for key in cell_keys(recipe.rule):
-        trace.store_cell(key, getattr(state, key))
+    for each in recipe.rule.moments():
+        if each.per == "tensor":
+            trace.store_cell(each.key, getattr(state, each.key))
+        elif each.per == "optimizer":
+            trace.write_column(f"new.{each.key}", getattr(state, each.key))
+        elif each.per != "element":
+            trace.store_line(each.key, getattr(state, each.key))
     if recipe.averages:
         dtype = floats.arithmetic(recipe.weights.dtype)
         average = floats.load(trace, AVERAGE, dtype)
@@ -151,12 +158,11 @@ def update(recipe: Recipe) -> list[Round]:
 
 
 @cache
-def early_totals(rule: Rule, clamps: bool) -> list[list[str]]:
-    """The totals that each round but the last takes. They do not depend on formats."""
+def outline(rule: Rule, clamps: bool) -> list[Round]:
+    """The update in plain fp32. Which round takes which total or sum does not depend on formats."""
     f32 = torch.float32
     moments = tuple(Float(moment.key, moment.kind, f32) for moment in rule.moments() if moment.per == "element")
-    rounds = update(Recipe(rule, WeightFormat(f32), moments, f32, clamps=clamps))
-    return [list(each.program.totals) if each.program else [] for each in rounds[:-1]]
+    return update(Recipe(rule, WeightFormat(f32), moments, f32, clamps=clamps))
 
 
 @cache
@@ -176,9 +182,26 @@ def cell_keys(rule: Rule) -> list[str]:
     return [moment.key for moment in rule.moments() if moment.per == "tensor"]
 
 
-def _load_state(trace: Trace, rule: Rule, moments: tuple[MomentFormat, ...], type: Type) -> State:
-    arrays = {moment.key: cast(moment.load(trace), type) for moment in moments}
-    return State(arrays | {key: trace.load_cell(key, torch.float64) for key in cell_keys(rule)})
+def _load_state(trace: Trace, rule: Rule, formats: tuple[MomentFormat, ...], w: Value, count: Value) -> State:
+    found = {format.key: cast(format.load(trace), w.type) for format in formats}
+    for moment in rule.moments():
+        key = moment.key
+        if moment.per == "tensor":
+            found[key] = trace.load_cell(key, torch.float64)
+        elif moment.per == "optimizer":
+            found[key] = single(f"old.{key}")
+        elif moment.per != "element":
+            found[key] = trace.load_line(key, w.type, LEVELS[moment.per])
+        if isinstance(moment.initial, str):
+            found[key] = where(count == 1, w if moment.initial == "weight" else column("lr"), found[key])
+    return State(found)
+
+
+def _new_weight(rule: Rule, w: Value, g: Value, state: State, step: Step) -> Value:
+    new = symbolic(rule).update(w, g, state, step)
+    if not isinstance(new, Value | float | int):
+        raise TypeError(f"{type(rule).__name__}.update must return the new weight, not {new!r:.80}")
+    return as_large_as(w, new)
 
 
 def _true_gradient(trace: Trace, recipe: Recipe, type: Type) -> Value:
@@ -200,24 +223,45 @@ class Needs:
     squares: bool  # so a gradient too large to square must be skipped
     counts_rows: bool
     predicts: bool
+    whole_tensor: bool  # it has a cut, so it cannot take a gradient of some rows only
+    all_tensors: bool  # so it cannot run before all gradients exist
+    matrices: bool
 
 
 @cache
 def needs(rule: Rule) -> Needs:
     """`rule` must be static."""
-    w, g = (node("load", (), "f32", Level.ELEMENT, name) for name in (WEIGHT, GRADIENT))
-    state = State(
-        {m.key: column(m.key) if m.per == "tensor" else node("load", (), "f32", w.level, m.key) for m in rule.moments()}
-    )
+    trace, f32, moments = Trace(), torch.float32, rule.moments()
+    w, g = floats.load(trace, WEIGHT, f32), floats.load(trace, GRADIENT, f32)
+    formats = tuple(Float(moment.key, moment.kind, f32) for moment in moments if moment.per == "element")
     step = Step(column("lr"), column("t"), column("count"), column("clipped_norm"))
+    state = _load_state(trace, rule, formats, w, step.count)
     predicts = symbolic(rule).direction(state, step) is not None
-    nodes = ordered([symbolic(rule).update(w, g, state, step), *vars(state).values()])
+    nodes = ordered([_new_weight(rule, w, g, state, step), *vars(state).values()])
     from_gradient, squares = {g, step.grad_norm}, False
     for value in nodes:
         found = [arg in from_gradient for arg in value.args]
         squares |= value.op == "mul" and all(found)
-        from_gradient |= {value} if any(found) else set()
-    return Needs(squares, rule.sparse and any(value is step.t for value in nodes), predicts)
+        from_gradient |= {value} if any(found) and value.op != "matrix" and value.type != "bool" else set()
+    ops = {value.op for value in nodes}
+    all_tensors = "over_tensors" in ops or any(moment.per == "optimizer" for moment in moments)
+    matrices = "matrix" in ops or any(value.level.is_line for value in nodes)
+    if matrices and (all_tensors or rule.sparse):
+        what = "a sum over all tensors" if all_tensors else "sparse = True"
+        raise ValueError(f"{type(rule).__name__} cannot have both {what} and matrices, rows or columns")
+    counts_rows = rule.sparse and any(value is step.t for value in nodes)
+    predicts &= not (matrices or all_tensors)
+    return Needs(squares, counts_rows, predicts, matrices or not ops.isdisjoint(CUTS), all_tensors, matrices)
+
+
+@cache
+def sum_over_tensors(names: tuple[str, ...]) -> ScalarProgram:
+    trace = Trace()
+    for name in names:
+        trace.write_single(f"sum.{name}", across("sum", where(column("go") > 0, column(name), 0)))
+    [only] = trace.finish()
+    assert only.scalars is not None
+    return only.scalars
 
 
 @cache
@@ -246,7 +290,7 @@ def predict(rule: Rule, weights: WeightFormat, moments: tuple[MomentFormat, ...]
     w, count = weights.load(trace), column("count")
     t = maximum(trace.load_rows(ROW_COUNTS, w.type), 1) if counts_rows else count
     step = Step(column("lr"), t, count + 1, column("clipped_norm"))
-    direction = symbolic(rule).direction(_load_state(trace, rule, moments, w.type), step)
+    direction = symbolic(rule).direction(_load_state(trace, rule, moments, w, count + 1), step)
     assert direction is not None
     floats.store(trace, WEIGHT, weights.dtype, w - column("steps") * direction)
     return trace.finish()

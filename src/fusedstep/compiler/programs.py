@@ -6,6 +6,7 @@ one for each tensor (a column). `step/board.py` keeps them.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -136,10 +137,32 @@ class RowProgram:
     stores: dict[str, Value]  # the arrays of the state that it rewrites
 
 
+@dataclass(frozen=True, eq=False)
+class MatrixProgram:
+    """Work on whole matrices, as torch's operations, in this order. Passes reach it through *scratch* arrays."""
+
+    calls: dict[str, Callable[[torch.Tensor], torch.Tensor]]  # each rewrites this scratch
+    sums: dict[Value, str]  # of rows or columns, each of this scratch
+    scalars: dict[Value, str]
+    spreads: dict[str, Value]  # lines, each repeated to fill this scratch
+    stores: dict[str, Value]  # lines that are moments
+
+
 @dataclass(frozen=True)
 class Round:
     """What runs between two cuts, in this order."""
 
     scalars: ScalarProgram | None
     rows: RowProgram | None
+    matrices: MatrixProgram | None
     program: Program | None
+    joins: tuple[str, ...]  # columns whose sum over all tensors goes into the single "sum.<column>"
+
+
+SCRATCH = "scratch"
+"""What the names of scratch arrays begin with."""
+
+
+def scratch_of(rounds: list[Round]) -> dict[str, torch.dtype]:
+    arrays = (item for each in rounds if each.program for item in each.program.arrays.items())
+    return {name: array.dtype for name, array in arrays if name.startswith(f"{SCRATCH}.")}

@@ -6,17 +6,35 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from fusedstep import checks
 from fusedstep.compiler.formats.moments import Kind
-from fusedstep.compiler.values import Value, column
+from fusedstep.compiler.values import Level, Number, Value, column, like, where
+
+LEVELS = {"element": Level.ELEMENT, "row": Level.ROW, "column": Level.COLUMN}
+LEVELS |= {"tensor": Level.TENSOR, "optimizer": Level.TENSOR}
 
 
 @dataclass(frozen=True)
 class Moment:
+    """A number that a rule keeps from step to step: for each element, row, column or tensor, or one for all."""
+
     key: str
     kind: Kind = Kind.SIGNED
-    initial: float = 0.0
-    exact: bool = False  # kept in full precision whatever the `state_format`
-    per: Literal["element", "tensor"] = "element"  # a tensor's is one float64
+    initial: float | Literal["weight", "lr"] = 0.0
+    exact: bool = False  # kept in full precision whatever the `state_format`, as all but an element's are
+    per: Literal["element", "row", "column", "tensor", "optimizer"] = "element"
+
+    def __post_init__(self) -> None:
+        checks.choice(f"`per` of the moment {self.key!r}", self.per, LEVELS)
+        if isinstance(self.initial, str):
+            starts = {"element": ("weight", "lr"), "tensor": ("lr",)}.get(self.per, ())
+            if self.initial not in starts:
+                raise ValueError(f"the moment {self.key!r}, with per={self.per!r}, cannot start at {self.initial!r}")
+
+    @property
+    def fill(self) -> float:
+        """What new state holds. A moment that starts at the weight or the rate takes that at its first update."""
+        return 0.0 if isinstance(self.initial, str) else self.initial
 
 
 class State:
@@ -28,9 +46,20 @@ class State:
     def __getattr__(self, key: str) -> Value:
         raise AttributeError(f"{key!r} is not among the rule's moments: {', '.join(vars(self)) or 'it has none'}")
 
-    def __setattr__(self, key: str, value: Value) -> None:
-        getattr(self, key)
-        vars(self)[key] = value
+    def __setattr__(self, key: str, value: Number) -> None:
+        old = getattr(self, key)
+        level = value.level if isinstance(value, Value) else Level.STEP
+        if not (
+            level.is_scalar or old.level in (level, Level.ELEMENT) or (old.level.is_line and level is Level.MATRIX)
+        ):
+            raise TypeError(f"the moment {key!r} has fewer numbers than what is assigned to it: reduce that first")
+        vars(self)[key] = as_large_as(old, value)
+
+
+def as_large_as(model: Value, x: Number) -> Value:
+    """`x`, in the type of `model` and with as many numbers."""
+    x = like(model, x)
+    return x if x.level is model.level or model.level.is_scalar else where(model == model, x, x)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +70,10 @@ class Step:
     t: Value  # updates of this element, this one included: its row's count if rows are counted, else `count`
     count: Value  # updates of this tensor, this one included
     grad_norm: Value  # of this tensor's gradient, after clipping
+    precision: float = 2.0**-23  # of the arithmetic: fp32's ε, or float64's
+    size: Value = column("size")  # noqa: RUF009 (the elements of the whole tensor, on all ranks)
+    rows: Value = column("rows")  # noqa: RUF009 (of each of its matrices)
+    columns: Value = column("columns")  # noqa: RUF009
 
 
 @dataclass(frozen=True)
@@ -61,6 +94,14 @@ class Rule:
     def update(self, w: Value, g: Value, s: State, step: Step) -> Value:
         """The new weight, from the old one and the true gradient. It puts the new moments into `s`."""
         raise NotImplementedError
+
+    def for_shape(self, shape: tuple[int, ...]) -> Rule:
+        """The rule for a tensor of this shape. It may set a static field, or raise ValueError."""
+        return self
+
+    def matrices(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The tensor's shape as (*batch, rows, columns), for `matrix` and for whatever is by row or by column."""
+        return shape if len(shape) > 1 else (1, *(shape or (1,)))
 
     def direction(self, s: State, step: Step) -> Value | None:
         """What `predicted` expects one update to subtract from the weight; None for a rule that cannot tell."""
@@ -88,4 +129,4 @@ def symbolic(rule: Rule) -> Rule:
 
 
 def _values(rule: Rule) -> dict[str, float]:
-    return {name: value for name, value in vars(rule).items() if type(value) is float}
+    return {name: value for name, value in vars(rule).items() if isinstance(value, float)}

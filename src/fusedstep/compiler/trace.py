@@ -1,7 +1,7 @@
 """Collects what a computation stores, and cuts it into rounds of programs.
 
-A total over a tensor is known only after a pass over it, so whatever uses one belongs to a later round. Early rounds
-compute only the totals, from the old state. The last round computes all again and stores, so a step is whole or absent.
+A reduction or a matrix call is known only after a pass, so whatever uses one belongs to a later round. Early rounds
+compute only these *cuts*, from the old state. The last computes all again and stores, so a step is whole or absent.
 """
 
 from __future__ import annotations
@@ -11,8 +11,11 @@ from typing import Literal
 
 import torch
 
-from fusedstep.compiler.programs import Array, Program, Round, RowProgram, ScalarProgram, Total
+from fusedstep.compiler.programs import SCRATCH, Array, MatrixProgram, Program, Round, RowProgram, ScalarProgram, Total
 from fusedstep.compiler.values import Level, Number, Type, Value, cast, lift, masked, node, ordered
+
+_ON_SCRATCH = ("matrix", "line_sum")
+CUTS = ("total", "over_tensors", *_ON_SCRATCH)
 
 
 class Trace:
@@ -29,7 +32,8 @@ class Trace:
         self._singles: dict[str, Value] = {}
         self._columns: dict[str, Value] = {}
         self._new_cells: dict[str, Value] = {}
-        self._cuts: dict[Value, str] = {}  # each with the column that takes its result
+        self._line_stores: dict[str, Value] = {}
+        self._fields: dict[Value, str] = {}  # the cuts that are numbers, each with the field that takes it
 
     def load(self, name: str, array: Array) -> Value:
         self._arrays[name] = array
@@ -41,10 +45,16 @@ class Trace:
 
     def load_rows(self, name: str, type: Type) -> Value:
         """An array with a number for each row. A pass sees what is computed from it as `type`."""
-        return node("load", (), type, Level.ROW, name)
+        return node("load", (), type, Level.COUNTED_ROW, name)
 
     def store_rows(self, name: str, value: Value) -> None:
         self._row_stores[name] = value
+
+    def load_line(self, name: str, type: Type, level: Level) -> Value:
+        return node("load", (), type, level, name)
+
+    def store_line(self, name: str, value: Value) -> None:
+        self._line_stores[name] = value
 
     def load_cell(self, name: str, dtype: torch.dtype) -> Value:
         self._cells[name] = dtype
@@ -64,51 +74,76 @@ class Trace:
         self._totals[name] = Total(kind, value)
 
     def finish(self) -> list[Round]:
-        parts = (self._stores, self._row_stores, self._singles, self._columns, self._new_cells)
+        parts = (self._stores, self._row_stores, self._line_stores, self._singles, self._columns, self._new_cells)
         written = [*(value for part in parts for value in part.values()), *(t.value for t in self._totals.values())]
         depths: dict[Value, int] = {}
         for value in ordered(written):
-            depths[value] = max((depths[arg] for arg in value.args), default=0) + (value.op == "total")
+            depths[value] = max((depths[arg] for arg in value.args), default=0) + (value.op in CUTS)
             if value.op == "total":
-                self._cuts[value] = f"total{len(self._cuts)}"
-        early = [
-            self._round({name: self._total(cut) for cut, name in self._cuts.items() if depths[cut] == depth})
-            for depth in range(1, max(depths.values(), default=0) + 1)
-        ]
-        return [*early, self._round(self._totals, is_last=True)]
+                self._fields[value] = f"total{len(self._fields)}"
+            elif value.op == "over_tensors":
+                if f"sum.part.{value.detail}" in self._fields.values():
+                    raise ValueError(f"two different sums over all tensors are both named {value.detail!r}")
+                self._fields[value] = f"sum.part.{value.detail}"
+        last = max(depths.values(), default=0)
+        cuts = [[value for value in depths if value.op in CUTS and depths[value] == k + 1] for k in range(last + 1)]
+        bodies = [ordered(_inputs(each), _is_loaded) for each in cuts[:-1]]
+        bodies += [ordered([*self._stores.values(), *(total.value for total in self._totals.values())], _is_loaded)]
+        scratch = _Scratch(cuts, bodies)
+        return [self._round(k, cuts, scratch) for k in range(last + 1)]
 
     def _total(self, cut: Value) -> Total:
         x = cast(masked(cut.args[0]), self._sums)
         return Total("sum", x * x if cut.detail == "squares" else x)
 
-    def _round(self, totals: dict[str, Total], is_last: bool = False) -> Round:
-        """Works backwards: the pass says what it needs for each row, and both say which scalars they need."""
-        stores, row_stores = (self._stores, self._row_stores) if is_last else ({}, {})
-        columns = dict(self._columns) if is_last else {}
+    def _round(self, k: int, cuts: list[list[Value]], scratch: _Scratch) -> Round:
+        """Works backwards: the pass says what it needs of rows and lines, and all say which scalars they need."""
+        is_last = k == len(cuts) - 1
+        stores = {scratch.names[_holder(cut)]: cut.args[0] for cut in cuts[k] if cut.op in _ON_SCRATCH}
+        totals = {self._fields[cut]: self._total(cut) for cut in cuts[k] if cut.op == "total"}
+        columns = {f"part.{cut.detail}": cut.args[0] for cut in cuts[k] if cut.op == "over_tensors"}
+        joins, row_stores, line_stores = tuple(columns), {}, {}
+        if is_last:
+            stores, totals, columns = self._stores, self._totals, dict(self._columns)
+            row_stores, line_stores = self._row_stores, self._line_stores
         for_rows: dict[str, Value] = {}
-        program = rows = scalars = None
+        program = rows = matrices = scalars = None
         if stores or totals:
-            program = self._pass(stores, totals, for_rows, columns)
+            program = self._pass(stores, totals, scratch, for_rows, columns)
         if for_rows or row_stores:
             body = ordered([*for_rows.values(), *row_stores.values()], _is_given)
             loads = {value: value.detail for value in body if value.op == "load"}
             rows = RowProgram(loads, self._scalars(body, columns), for_rows, row_stores)
+        waiting = {cut: scratch.names[_holder(cut)] for cut in (cuts[k - 1] if k else ()) if cut.op in _ON_SCRATCH}
+        spreads = {scratch.names[value]: value.args[0] for value in scratch.spreads[k]}
+        if waiting or spreads or line_stores:
+            body = ordered([*spreads.values(), *line_stores.values()], lambda x: _is_given(x) or x.op == "line_sum")
+            calls = {name: cut.detail for cut, name in waiting.items() if cut.op == "matrix"}
+            sums = {cut: name for cut, name in waiting.items() if cut.op == "line_sum"}
+            matrices = MatrixProgram(calls, sums, self._scalars(body, columns), spreads, line_stores)
         singles, cells = (self._singles, self._new_cells) if is_last else ({}, {})
         if singles or columns or cells:
             scalars = self._scalar_program(singles, columns, cells)
-        return Round(scalars, rows, program)
+        return Round(scalars, rows, matrices, program, joins)
 
     def _pass(
-        self, stores: dict[str, Value], totals: dict[str, Total], for_rows: dict[str, Value], columns: dict[str, Value]
+        self,
+        stores: dict[str, Value],
+        totals: dict[str, Total],
+        scratch: _Scratch,
+        for_rows: dict[str, Value],
+        columns: dict[str, Value],
     ) -> Program:
         assert self._gate is not None
-        body = ordered([*stores.values(), *(total.value for total in totals.values())], _is_given)
+        body = ordered([*stores.values(), *(total.value for total in totals.values())], _is_loaded)
         loads = {value: value.detail for value in body if value.op == "load"}
-        arrays = {name: array for name, array in self._arrays.items() if name in stores or name in loads.values()}
+        loads |= {value: scratch.names[value] for value in body if _is_in_scratch(value)}
+        known = self._arrays | scratch.arrays
+        arrays = {name: array for name, array in known.items() if name in stores or name in loads.values()}
         for value in body:
-            if _is_given(value) and not value.args[0].level.is_scalar:
+            if _is_given(value) and value.args[0].level is Level.COUNTED_ROW:
                 name = loads[value] = f"rows{len(for_rows)}"
-                arrays[name] = Array(torch.float64 if value.type == "f64" else torch.float32, "row")
+                arrays[name] = Array(_dtype(value), "row")
                 for_rows[name] = value.args[0]
         return Program(self._gate, arrays, body, loads, self._scalars(body, columns), stores, totals)
 
@@ -127,11 +162,55 @@ class Trace:
     def _scalar_program(
         self, singles: dict[str, Value], columns: dict[str, Value], new_cells: dict[str, Value]
     ) -> ScalarProgram:
-        nodes = ordered([*singles.values(), *columns.values(), *new_cells.values()], self._cuts.__contains__)
-        reads = {value: self._cuts.get(value, value.detail) for value in nodes if value.op in ("field", "total")}
+        nodes = ordered([*singles.values(), *columns.values(), *new_cells.values()], self._fields.__contains__)
+        reads = {x: self._fields.get(x, x.detail) for x in nodes if x.op == "field" or x in self._fields}
         used = {*new_cells, *(value.detail for value in nodes if value.op == "cell")}
         cells = {name: dtype for name, dtype in self._cells.items() if name in used}
         return ScalarProgram(self._gate, reads, cells, singles, columns, new_cells)
+
+
+class _Scratch:
+    """Gives a scratch array to each value that needs one, and reuses an array when its value is no longer needed."""
+
+    def __init__(self, cuts: list[list[Value]], bodies: list[list[Value]]) -> None:
+        # Round k sums the lines at time 3k, spreads at 3k + 1, and makes its pass at 3k + 2.
+        lives: dict[Value, tuple[int, int]] = {}
+        self.spreads: list[list[Value]] = []
+        for k, body in enumerate(bodies):
+            read = [value for value in body if _is_in_scratch(value)]
+            self.spreads.append([value for value in read if value not in lives])
+            lives |= {value: (lives[value][0] if value in lives else 3 * k + 1, 3 * k + 2) for value in read}
+            lives |= {_holder(cut): (3 * k + 2, 3 * k + 3) for cut in cuts[k] if cut.op in _ON_SCRATCH}
+        self.names: dict[Value, str] = {}
+        self.arrays: dict[str, Array] = {}
+        ends: dict[str, int] = {}
+        for value, (start, end) in sorted(lives.items(), key=lambda item: item[1]):
+            array = Array(_dtype(value))
+            free = (name for name in ends if ends[name] < start and self.arrays[name] == array)
+            name = self.names[value] = next(free, f"{SCRATCH}.{len(ends)}")
+            ends[name], self.arrays[name] = end, array
+
+
+def _inputs(cuts: list[Value]) -> list[Value]:
+    """What a pass must compute for these."""
+    return [cut.args[0] for cut in cuts if cut.op != "over_tensors"]
+
+
+def _holder(cut: Value) -> Value:
+    """What stands for the cut's scratch array. The sums of one value's rows and of its columns share one."""
+    return cut if cut.op == "matrix" else cut.args[0]
+
+
+def _dtype(value: Value) -> torch.dtype:
+    return torch.float64 if value.type == "f64" else torch.float32
+
+
+def _is_in_scratch(value: Value) -> bool:
+    return value.op == "matrix" or (_is_given(value) and value.args[0].level.is_line)
+
+
+def _is_loaded(value: Value) -> bool:
+    return _is_given(value) or value.op == "matrix"
 
 
 def _is_given(value: Value) -> bool:

@@ -9,7 +9,7 @@ import numbers
 import operator
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
 Type: TypeAlias = Literal["f64", "f32", "i64", "i32", "bool"]
 Number: TypeAlias = "Value | float"
@@ -18,17 +18,26 @@ BLOCK = 64
 """Elements in a block. Blocks start afresh in each row, so a row's last block may be short."""
 
 _WIDTHS = {"i32": 32, "i64": 64}
+_USE_OURS = "use operators, and the functions of fusedstep.rules"
 
 
 class Level(enum.IntEnum):
-    """How often a value is computed. Those below UNIFORM are computed in float64, before the pass that reads them."""
+    """How often a value is computed. Those below UNIFORM are computed before the pass that reads them."""
 
     STEP = 0
     TENSOR = 1
-    ROW = 2
-    UNIFORM = 3  # a tensor's scalar or a constant, as a pass sees it
-    BLOCK = 4
-    ELEMENT = 5
+    COUNTED_ROW = 2  # of an embedding, whose rows each have a count
+    MATRIX = 3  # this and the next three are the *lines* of a tensor that is seen as a batch of matrices
+    ROW = 4
+    COLUMN = 5
+    OUTER = 6  # one operation on a row's and a column's number; what is computed from it is computed in a pass
+    UNIFORM = 7  # a tensor's scalar or a constant, as a pass sees it
+    BLOCK = 8
+    ELEMENT = 9
+
+    @property
+    def is_line(self) -> bool:
+        return Level.MATRIX <= self <= Level.OUTER
 
     @property
     def is_scalar(self) -> bool:
@@ -62,6 +71,27 @@ class Value:
             "use `where`, `&`, `|`, `~`, `minimum` or `maximum`"
         )
 
+    def __float__(self) -> NoReturn:
+        raise TypeError(f"this value is known only at run time, so Python's `math` cannot take it: {_USE_OURS}")
+
+    def __index__(self) -> NoReturn:
+        raise TypeError("this value is known only at run time, so it cannot be an index, a count or an `int`")
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise TypeError("a rule is written for one element, so its values cannot be indexed")
+
+    def __array__(self, *args: object, **keywords: object) -> NoReturn:
+        raise TypeError(f"a traced value is no array, so NumPy cannot take it: {_USE_OURS}")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *args: object, **keywords: object) -> NoReturn:
+        raise TypeError(f"a traced value is no tensor, so torch's {function.__name__} cannot take it: {_USE_OURS}")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"a traced value is no tensor, so it has no {name!r}: {_USE_OURS}")
+
     def __add__(self, other: Number) -> Value:
         return apply("add", self, other)
 
@@ -88,11 +118,26 @@ class Value:
     def __rtruediv__(self, other: float) -> Value:
         return apply("div", other, self)
 
+    def __floordiv__(self, other: Number) -> Value:
+        return floor(apply("div", self, other))
+
+    def __rfloordiv__(self, other: float) -> Value:
+        return floor(other / self)
+
+    def __mod__(self, other: Number) -> Value:
+        return apply("rem", self, other) if self.type in _WIDTHS else self - self // other * other
+
+    def __rmod__(self, other: float) -> Value:
+        return other - other // self * self
+
     def __pow__(self, other: Number) -> Value:
         return power(self, other)
 
     def __rpow__(self, other: float) -> Value:
         return power(other, self)
+
+    def __pos__(self) -> Value:
+        return self
 
     def __neg__(self) -> Value:
         return apply("neg", self)
@@ -192,7 +237,9 @@ def lift(x: Number, type: Type, level: Level) -> Value:
     if x.level.is_scalar and not level.is_scalar:
         return node("given", (x,), type, min(level, Level.UNIFORM))
     if level.is_in_pass and not x.level.is_in_pass:
-        return node("given", (x,), type, Level.BLOCK)
+        return node("given", (x,), type, Level.ELEMENT if x.level.is_line else Level.BLOCK)
+    if {x.type, type} == {"f32", "f64"}:  # a comparison of integers, say, has counted as fp32
+        return node("cast", (x,), type, x.level)
     if x.type != type:
         raise TypeError(f"cannot mix {x.type} and {type} without a cast")
     return x
@@ -201,12 +248,17 @@ def lift(x: Number, type: Type, level: Level) -> Value:
 def _level(*operands: Number) -> Level:
     levels = {x.level for x in operands if isinstance(x, Value)}
     level = max(levels, default=Level.STEP)
-    return Level.BLOCK if level is Level.UNIFORM and Level.ROW in levels else level
+    if Level.OUTER in levels or (level.is_in_pass and any(each.is_line for each in levels)):
+        return Level.ELEMENT
+    if level is Level.COLUMN and Level.ROW in levels:
+        return Level.OUTER
+    return Level.BLOCK if level is Level.UNIFORM and Level.COUNTED_ROW in levels else level
 
 
 def _type(*operands: Number) -> Type:
     """That of the most often computed operand. A comparison stands for the type that it compares."""
-    leader = max((x for x in operands if isinstance(x, Value)), key=lambda x: x.level, default=None)
+    values = [x for x in operands if isinstance(x, Value)]
+    leader = max(values, key=lambda x: (x.level, x.type == "f64"), default=None)
     if leader is None:
         return "f64"
     return _type(*leader.args) if leader.type == "bool" else leader.type
@@ -234,7 +286,7 @@ def _condition(x: Value | int, level: Level) -> Value:
 
 def like(model: Value, x: Number) -> Value:
     """The number or scalar `x`, in the type of `model`."""
-    return lift(x, model.type, model.level)
+    return lift(x, _type(model), model.level)
 
 
 def where(condition: Value | bool, yes: Number, no: Number) -> Value:
@@ -262,8 +314,13 @@ def clamp(x: Number, low: Number, high: Number) -> Value:
     return minimum(maximum(x, low), high)
 
 
+def lerp(a: Number, b: Number, share: Number) -> Value:
+    """`a` at a share of 0, and `b` at 1."""
+    return apply("mul", share, b) + (1 - share) * a
+
+
 def sign(x: Value) -> Value:
-    return where(x > 0, like(x, 1), where(x < 0, like(x, -1), 0))
+    return where(x > 0, 1, where(x < 0, -1, 0))
 
 
 def sqrt(x: Number) -> Value:
@@ -335,11 +392,6 @@ def block_max(x: Value) -> Value:
     return node("block_max", (masked(x),), x.type, Level.BLOCK)
 
 
-def norm(x: Value) -> Value:
-    """The L2 norm over the whole tensor. What is computed from it takes a further pass."""
-    return sqrt(node("total", (x,), "f64", Level.TENSOR, "squares"))
-
-
 def across(kind: Literal["sum", "max"], x: Value) -> Value:
-    """The sum, or the largest, of a non-negative scalar over all tensors."""
+    """The sum of a scalar, or the largest of a non-negative one, over the tensors of one launch."""
     return node("across", (lift(x, "f64", Level.TENSOR),), "f64", Level.STEP, kind)

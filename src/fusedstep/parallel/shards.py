@@ -106,3 +106,12 @@ def unwrap(tensor: Any, param: Any) -> torch.Tensor:
 
         tensor = distribute_tensor(tensor.detach(), param.device_mesh, param.placements, src_data_rank=None)
     return local(tensor)
+
+
+def row_group(param: Any) -> Any:
+    """The process group among which the tensor is cut along dimension 0; None if this rank has it all."""
+    mesh = getattr(param, "device_mesh", None) if is_distributed(param) else None
+    dims = [d for d, p in enumerate(param.placements) if not p.is_replicate() and mesh.size(d) > 1] if mesh else []
+    if len(dims) > 1 or any(type(param.placements[d]).__name__ != "Shard" or param.placements[d].dim for d in dims):
+        raise ValueError(f"it must be sharded along dimension 0 only, and once, not as {param.placements}")
+    return mesh.get_group(dims[0]) if mesh and dims else None

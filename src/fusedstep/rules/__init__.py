@@ -1,1 +1,56 @@
-"""One file an algorithm: its rule, and the class that reads the rule's options from a parameter group."""
+"""The language in which an optimizer's mathematics is written, and one module for each of ours.
+
+docs/rules.md teaches it.
+"""
+
+from fusedstep.compiler.formats.moments import Kind
+from fusedstep.compiler.reductions import column_mean, every, matrix, mean, norm, row_mean, sum_over_tensors, total
+from fusedstep.compiler.rule import Moment, Rule, State, Step
+from fusedstep.compiler.values import (
+    Number,
+    Value,
+    clamp,
+    cos,
+    exp,
+    floor,
+    lerp,
+    log,
+    maximum,
+    minimum,
+    sign,
+    sqrt,
+    where,
+)
+from fusedstep.custom.checking import check
+from fusedstep.custom.optimizer import RuleOptimizer
+
+__all__ = [
+    "Kind",
+    "Moment",
+    "Number",
+    "Rule",
+    "RuleOptimizer",
+    "State",
+    "Step",
+    "Value",
+    "check",
+    "clamp",
+    "column_mean",
+    "cos",
+    "every",
+    "exp",
+    "floor",
+    "lerp",
+    "log",
+    "matrix",
+    "maximum",
+    "mean",
+    "minimum",
+    "norm",
+    "row_mean",
+    "sign",
+    "sqrt",
+    "sum_over_tensors",
+    "total",
+    "where",
+]

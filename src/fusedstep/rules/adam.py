@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, ClassVar
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusedstep.compiler.formats.moments import Kind
-from fusedstep.compiler.rule import Moment, Rule, State, Step
-from fusedstep.compiler.values import Value, maximum, sqrt
 from fusedstep.optimizer import Keywords, Optimizer, own_arguments
 from fusedstep.options import Group
+from fusedstep.rules import Kind, Moment, Rule, State, Step, Value, maximum, sqrt
+from fusedstep.rules.cautious import agreeing, descend
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,6 +26,8 @@ class AdamRule(Rule):
     decay: float  # weight decay, decoupled
     amsgrad: bool
     eps_hat: bool
+    caution: bool = False
+    cautious_decay: bool = False
 
     sparse = True
 
@@ -41,7 +42,8 @@ class AdamRule(Rule):
         s.exp_avg_sq = self.beta2 * s.exp_avg_sq + (1 - self.beta2) * g * g
         if self.amsgrad:
             s.max_exp_avg_sq = maximum(s.max_exp_avg_sq, s.exp_avg_sq)
-        return w * (1 - step.lr * self.decay) - self.direction(s, step)
+        update = agreeing(self.direction(s, step), g) if self.caution else self.direction(s, step)
+        return descend(w, update, step.lr * self.decay, self.cautious_decay)
 
     def direction(self, s: State, step: Step) -> Value:
         m, v = s.exp_avg, s.max_exp_avg_sq if self.amsgrad else s.exp_avg_sq
@@ -78,6 +80,8 @@ class Adam(Optimizer):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         eps_hat: bool = False,
+        caution: bool = False,
+        cautious_decay: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
         super().__init__(params, own_arguments(locals()), keywords)
@@ -85,8 +89,10 @@ class Adam(Optimizer):
     @classmethod
     def _rule(cls, group: Group) -> Rule:
         decoupled = group.flag("decoupled_weight_decay")
-        l2, decay = (None, group.number("weight_decay")) if decoupled else (group.nonzero("weight_decay"), 0.0)
-        return AdamRule(*group.betas(), group.number("eps"), l2, decay, group.flag("amsgrad"), group.flag("eps_hat"))
+        decays, flags = group.decays(decoupled), (group.flag("amsgrad"), group.flag("eps_hat"), *group.cautions())
+        if flags[-1] and decays[0] is not None:
+            raise ValueError("cautious_decay=True needs decoupled weight decay: use AdamW")
+        return AdamRule(*group.betas(), group.number("eps"), *decays, *flags)
 
 
 class AdamW(Adam):
@@ -109,6 +115,8 @@ class AdamW(Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         eps_hat: bool = False,
+        caution: bool = False,
+        cautious_decay: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
         super().__init__(params, **own_arguments(locals()), decoupled_weight_decay=True, **keywords)

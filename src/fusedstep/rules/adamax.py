@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusedstep.compiler.formats.moments import Kind
-from fusedstep.compiler.rule import Moment, Rule, State, Step
-from fusedstep.compiler.values import Value, maximum
 from fusedstep.optimizer import Keywords, Optimizer, own_arguments
 from fusedstep.options import Group
+from fusedstep.rules import Kind, Moment, Rule, State, Step, Value, maximum
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

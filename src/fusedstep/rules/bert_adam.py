@@ -13,12 +13,9 @@ from torch.optim.optimizer import ParamsT
 
 from fusedstep import checks
 from fusedstep.backends.eager.scalars import number
-from fusedstep.compiler.formats.moments import Kind
-from fusedstep.compiler.passes import ROW_COUNTS
-from fusedstep.compiler.rule import Moment, Rule, State, Step
-from fusedstep.compiler.values import Number, Value, cos, maximum, minimum, sqrt, where
 from fusedstep.optimizer import CommonKeywords, Keywords, Optimizer, own_arguments
 from fusedstep.options import Group, GroupOptions
+from fusedstep.rules import Kind, Moment, Number, Rule, State, Step, Value, cos, maximum, minimum, sqrt, where
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -125,4 +122,4 @@ class BertAdam(Optimizer):
                 counts = (power.cpu().reshape(rows).double().log() / math.log(group[beta]) - 1).where(usable, counts)
         # Where both have underflowed, the row has been touched so often that no correction is left to make.
         counts = counts.nan_to_num(2.0**30).round().clamp(min=0).long()
-        return {key: entry[key] for key in ("step", "next_m", "next_v") if key in entry} | {ROW_COUNTS: counts}
+        return {key: entry[key] for key in ("step", "next_m", "next_v") if key in entry} | {"row_step": counts}

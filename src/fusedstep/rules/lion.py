@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusedstep.compiler.rule import Moment, Rule, State, Step
-from fusedstep.compiler.values import Value, sign
 from fusedstep.optimizer import Keywords, Optimizer, own_arguments
 from fusedstep.options import Group
+from fusedstep.rules import Moment, Rule, State, Step, Value, sign
+from fusedstep.rules.cautious import agreeing, descend
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -22,6 +22,8 @@ class LionRule(Rule):
     beta1: float
     beta2: float
     weight_decay: float
+    caution: bool = False
+    cautious_decay: bool = False
 
     def moments(self) -> tuple[Moment, ...]:
         return (Moment("exp_avg"),)
@@ -29,7 +31,8 @@ class LionRule(Rule):
     def update(self, w: Value, g: Value, s: State, step: Step) -> Value:
         direction = sign(self.beta1 * s.exp_avg + (1 - self.beta1) * g)
         s.exp_avg = self.beta2 * s.exp_avg + (1 - self.beta2) * g
-        return w * (1 - step.lr * self.weight_decay) - step.lr * direction
+        direction = agreeing(direction, g) if self.caution else direction
+        return descend(w, step.lr * direction, step.lr * self.weight_decay, self.cautious_decay)
 
 
 class Lion(Optimizer):
@@ -43,10 +46,12 @@ class Lion(Optimizer):
         weight_decay: float = 0,
         *,
         maximize: bool = False,
+        caution: bool = False,
+        cautious_decay: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
         super().__init__(params, own_arguments(locals()), keywords)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
-        return LionRule(*group.betas(), group.number("weight_decay"))
+        return LionRule(*group.betas(), group.number("weight_decay"), *group.cautions())

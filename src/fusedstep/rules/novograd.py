@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusedstep.compiler.rule import Moment, Rule, State, Step
-from fusedstep.compiler.values import Value, sqrt, where
 from fusedstep.optimizer import Keywords, Optimizer, own_arguments
 from fusedstep.options import Group
+from fusedstep.rules import Kind, Moment, Rule, State, Step, Value, sqrt, where
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -26,7 +25,7 @@ class NovoGradRule(Rule):
     grad_averaging: bool
 
     def moments(self) -> tuple[Moment, ...]:
-        return Moment("exp_avg"), Moment("exp_avg_sq", per="tensor")
+        return Moment("exp_avg"), Moment("exp_avg_sq", Kind.SQUARE, per="tensor")
 
     def update(self, w: Value, g: Value, s: State, step: Step) -> Value:
         v, square = s.exp_avg_sq, step.grad_norm * step.grad_norm

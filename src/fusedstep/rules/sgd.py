@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusedstep.compiler.rule import Moment, Rule, State, Step
-from fusedstep.compiler.values import Value, where
 from fusedstep.optimizer import Keywords, Optimizer, own_arguments
 from fusedstep.options import Group
+from fusedstep.rules import Moment, Rule, State, Step, Value, where
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -66,12 +65,14 @@ class SGD(Optimizer):
         **keywords: Unpack[Keywords],
     ) -> None:
         super().__init__(params, own_arguments(locals()), keywords)
-        if nesterov and (momentum == 0 or dampening != 0):
-            raise ValueError(
-                f"Nesterov momentum requires a momentum and zero dampening, not {momentum} and {dampening}"
-            )
+        check_nesterov(nesterov, momentum, dampening)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
         numbers = group.nonzero("momentum"), group.number("dampening"), group.nonzero("weight_decay")
         return SGDRule(*numbers, group.flag("nesterov"), group.flag("wd_after_momentum"))
+
+
+def check_nesterov(nesterov: bool, momentum: float, dampening: float) -> None:
+    if nesterov and (momentum == 0 or dampening != 0):
+        raise ValueError(f"Nesterov momentum requires a momentum and zero dampening, not {momentum} and {dampening}")

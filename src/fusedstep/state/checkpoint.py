@@ -22,6 +22,7 @@ from fusedstep.state.names import unwrapped as unwrapped
 from fusedstep.state.store import Store
 
 _OURS_TO_KEEP = ("params", "param_names", "master_weights", "state_format", "offload", "capturable")
+_NOT_IN_VERSION_1 = ("caution", "cautious_decay")
 
 
 @dataclass(frozen=True)
@@ -208,7 +209,9 @@ def _merge(owner: Owner, live: dict[str, Any], saved: Mapping[str, Any]) -> dict
     if (other := recognise.other_class(saved, owner.lineage, owner.defaults)) is not None:
         kept = ", ".join(moment.key for moment in owner.options(live).rule.moments()) or "no moment"
         raise ValueError(f"the checkpoint is of torch's {other}, not of {owner.lineage[0]}, which keeps {kept}")
-    if progress.KEY in saved and (missing := owner.defaults.keys() - saved.keys() - set(_OURS_TO_KEEP)):
+    if progress.KEY in saved and (
+        missing := owner.defaults.keys() - saved.keys() - {*_OURS_TO_KEEP, *_NOT_IN_VERSION_1}
+    ):
         raise ValueError(f"a group of the checkpoint lacks {', '.join(sorted(missing))}: is it another optimizer's?")
     for key, value in saved.items():
         if value is None and live.get(key) is True and key not in ("foreach", "fused"):
@@ -259,6 +262,7 @@ def _load_entry(
     if not isinstance(part.entry, Mapping):
         raise ValueError(f"the state of {name} is a {type(part.entry).__name__}, not a dict")
     source = owner.migrate(dict(part.entry) if part.keys else foreign.decoded(name, part.entry), group, param)
+    options = options.for_param(name, param) if source and convert.is_at_hand(param) else options
     held = set(_held(source))
     if part.keys:
         # A full state dict is laid over a template, whose arrays stay behind if it has another format.
@@ -283,7 +287,7 @@ def _load_entry(
 
 def _missing_from_foreign(owner: Owner, name: str, held: set[str], part: _Saved, rule: Rule) -> set[str]:
     """For an entry that does not say what it was saved with."""
-    moments = rule.moments()
+    moments = [moment for moment in rule.moments() if moment.per != "optimizer"]
     missing = {m.key for m in moments if m.key not in held and not Int8(m.key, m.kind).arrays().keys() <= held}
     if not held or (part.is_of_counterpart and COUNT not in held and len(missing) == len(moments)):
         return set()  # the parameter has had no update

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, cast
@@ -104,7 +105,7 @@ def prepare(
     """A parameter's live state as a step needs it, in a new dict. What the user has put there stays if it can."""
     if not isinstance(live, Mapping):
         raise ValueError(f"the state of {name} is a {type(live).__name__}, not a dict")
-    source = surgery.mended(live, param, averages)
+    source, options = surgery.mended(live, param, averages), options.for_param(name, param)
     if not averages and origins.is_ours(source.get(AVERAGE)):
         del source[AVERAGE]
         _warn("the state has a moving average, which is dropped: without ema= it would fall behind the weights")
@@ -177,7 +178,10 @@ class Adopter:
             self._moment(moment)
         for key in layout.cells:
             if key in self._source:
-                self._entry[key] = self._number(key)
+                self._entry[key] = self._number(key, key in layout.signed_cells)
+        for key, shape in layout.lines:
+            if key in self._source:
+                self._line(key, shape)
         self._master()
         if layout.averages and AVERAGE in self._source:
             self._keep(AVERAGE, self._take_float(AVERAGE), floats.arithmetic(self._param.dtype))
@@ -194,9 +198,17 @@ class Adopter:
         elif COUNT not in entry or (missing and len(missing) == len(layout.moments)):
             entry[COUNT] = self._cell(0, torch.int64)  # a count is of the updates that the moments have seen
             entry.pop(ROW_COUNTS, None)
-        initial = {moment.key: moment.initial for moment in rule.moments()}
+        initial = {moment.key: moment.fill for moment in rule.moments()}
+        from_weight = {moment.key for moment in rule.moments() if moment.initial == "weight"}
         for moment in missing:
-            self._create(moment, initial[moment.key])
+            if moment.key in from_weight:
+                self._source[moment.key] = shards.wrap(self._weight.clone(), self._param)
+                self._moment(moment)
+            else:
+                self._create(moment, initial[moment.key])
+        for key, shape in layout.lines:
+            if key not in entry:
+                entry[key] = self._weight.new_full(shape, initial[key], dtype=floats.arithmetic(self._param.dtype))
         for key in passes.cell_keys(rule):
             if key not in entry:
                 entry[key] = self._cell(initial[key], torch.float64)
@@ -248,7 +260,7 @@ class Adopter:
             raise self._error(key, f"it has dtype {value.dtype}, not {dtypes[0]}")
         return value
 
-    def _number(self, key: str) -> torch.Tensor:
+    def _number(self, key: str, is_signed: bool) -> torch.Tensor:
         """A tensor that can serve as a cell stays the same one, as the user may hold it or share it."""
         value = self._source.pop(key)
         dtypes = _COUNT_DTYPES if key == COUNT else (torch.float64,)
@@ -262,7 +274,11 @@ class Adopter:
                 return cast(torch.Tensor, value)  # reading it would wait for the device
             if key != COUNT and isinstance(value, torch.Tensor) and not value.is_floating_point():
                 raise ValueError(f"it has dtype {value.dtype}, not torch.float64")
-            number = progress.count(value) if key == COUNT else checks.number("value", value)
+            number = (
+                progress.count(value)
+                if key == COUNT
+                else checks.number("value", value, low=-math.inf if is_signed else 0)
+            )
         except ValueError as error:
             raise self._error(key, error) from None
         return value if fits else self._cell(number, dtypes[0])
@@ -366,6 +382,20 @@ class Adopter:
             return
         constant = torch.full((), initial, dtype=torch.float32, device=self._weight.device).expand_as(self._weight)
         self._convert(Float(target.key, Kind.SIGNED, torch.float32), {target.key: constant}, target)
+
+    def _line(self, key: str, shape: tuple[int, ...]) -> None:
+        """A moment by row or column, which every rank has whole."""
+        value = shards.whole(self._source.pop(key))
+        if type(value) is not torch.Tensor or value.layout is not torch.strided or not value.is_floating_point():
+            raise self._error(key, f"{checks.shown(value)} is no dense tensor of real numbers")
+        if value.shape != shape:
+            raise self._error(key, f"it has shape {list(value.shape)}, not {list(shape)}")
+        try:
+            overlap.check_storage("it", value)
+        except ValueError as error:
+            raise self._error(key, error) from None
+        copies = self._copies or value.is_inference() or value.requires_grad
+        self._entry[key] = value.to(self._weight.device, floats.arithmetic(self._param.dtype), copy=copies).contiguous()
 
     def _row_counts(self) -> None:
         counts = self._expect(ROW_COUNTS, self._take(ROW_COUNTS, self._param.shape[:1]), torch.int64, torch.int32)

@@ -14,9 +14,9 @@ from fusedstep import overlap, wrappers
 from fusedstep.backends.base import Operand
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats import floats, weights
-from fusedstep.compiler.formats.moments import Float, Int8, MomentFormat
+from fusedstep.compiler.formats.moments import Float, Int8, Kind, MomentFormat
 from fusedstep.compiler.passes import AVERAGE, COUNT, ROW_COUNTS
-from fusedstep.compiler.rule import Moment
+from fusedstep.compiler.rule import Moment, Rule
 from fusedstep.options import GroupOptions
 from fusedstep.parallel import shards
 
@@ -32,6 +32,8 @@ class Layout:
     averages: bool
     by_row: bool  # an embedding, or a sparse gradient, or a tensor whose rows have been counted before
     counts_rows: bool
+    lines: tuple[tuple[str, tuple[int, ...]], ...] = ()  # moments by row or column, with their shapes; never sharded
+    signed_cells: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, param: torch.Tensor, options: GroupOptions, averages: bool, is_sparse: bool, entry: Any) -> Layout:
@@ -44,19 +46,27 @@ class Layout:
         )
         format = weights.choose(param.dtype.to_real(), options.master_weights)
         counts_rows = by_row and (has_counts or passes.needs(rule).counts_rows)
-        return cls(format, moments, (COUNT, *passes.cell_keys(rule)), averages, by_row, counts_rows)
+        cells = passes.cell_keys(rule)
+        signed = tuple(moment.key for moment in rule.moments() if moment.key in cells and moment.kind is Kind.SIGNED)
+        return cls(format, moments, (COUNT, *cells), averages, by_row, counts_rows, _lines(rule, param), signed)
 
     @cached_property
     def keys(self) -> list[str]:
         """Of all the state that a step reads and writes."""
         keys = [*self.cells, *self.weights.arrays(), *(key for moment in self.moments for key in moment.arrays())]
-        return keys + [AVERAGE] * self.averages + [ROW_COUNTS] * self.counts_rows
+        return keys + [key for key, _ in self.lines] + [AVERAGE] * self.averages + [ROW_COUNTS] * self.counts_rows
 
     def operand(self, place: int, param: torch.Tensor, entry: Mapping[str, torch.Tensor]) -> Operand:
         weight = shards.real(param)
         arrays = {weights.WEIGHT: weight} | {key: shards.real(entry[key]) for key in self.keys}
         rows, columns = (len(weight), math.prod(weight.shape[1:])) if self.by_row else block_rows(weight)
         return Operand.of(place, rows, columns, arrays)
+
+
+def _lines(rule: Rule, param: torch.Tensor) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    *batch, rows, columns = rule.matrices(tuple(param.shape))
+    shapes = {"row": (*batch, rows, 1), "column": (*batch, 1, columns)}
+    return tuple((moment.key, shapes[moment.per]) for moment in rule.moments() if moment.per in shapes)
 
 
 def block_rows(tensor: torch.Tensor) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from operator import is_
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from fusedstep.options import Group, GroupOptions, Settings
 
@@ -88,6 +89,8 @@ class Groups:
         self.options: list[GroupOptions] = []
         self.statics: list[GroupOptions] = []
         self.rates: list[float] = []
+        self.dicts: Sequence[dict[str, Any]] = []
+        self.replicas: dist.ProcessGroup | None = None  # ranks known to step with the same gradients
 
     def use_names(self, names: Mapping[int, str]) -> None:
         self.model_names, self._keys = names, None
@@ -100,7 +103,7 @@ class Groups:
         return self.roster
 
     def read(self, groups: Sequence[dict[str, Any]], settings: Settings) -> None:
-        values = list(chain.from_iterable(map(dict.values, groups)))
+        self.dicts, values = groups, list(chain.from_iterable(map(dict.values, groups)))
         if settings is not self._settings or not self._is_unchanged(groups, values):
             self._read_afresh(groups, settings, values)
         elif len(self._known) < len(groups):

@@ -10,17 +10,20 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from fusedstep import backends, devices, wrappers
 from fusedstep.backends.base import Backend, Fields, Launch, Operand
 from fusedstep.backends.eager import scalars
+from fusedstep.compiler import passes
 from fusedstep.compiler.formats.weights import WEIGHT
 from fusedstep.compiler.programs import GRADIENT, Program, Round, RowProgram, ScalarProgram
+from fusedstep.options import Settings
 from fusedstep.parallel import ranks, shards
 from fusedstep.step.board import Board
+from fusedstep.step.buckets import Bucket
 from fusedstep.step.decide import Exchange
 from fusedstep.step.gradients import Gradients
+from fusedstep.step.matrices import Entries, Runner
 from fusedstep.step.slot import Slot
 
 
@@ -30,7 +33,9 @@ class Tensors:
     It keeps them alive while kernels use them, and none between steps.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, params: Sequence[torch.Tensor]) -> None:
+        self._params = params
+        self._entries: Entries | None = None
         self._state: Mapping[Any, Any] = {}
         self._gradients: Gradients | None = None
         self._operands: dict[tuple[int, bool], Operand] = {}
@@ -38,9 +43,16 @@ class Tensors:
 
     def hold(self, state: Mapping[Any, Any], gradients: Gradients, written: list[torch.Tensor]) -> None:
         self._state, self._gradients, self._operands, self.written = state, gradients, {}, written
+        self._entries = None
 
     def release(self) -> None:
-        self._state, self._gradients, self._operands, self.written = {}, None, {}, []
+        self._state, self._gradients, self._operands, self._entries, self.written = {}, None, {}, None, []
+
+    def entries(self) -> Entries:
+        if self._entries is None:
+            assert self._gradients is not None
+            self._entries = {place: self._state.get(self._params[place], {}) for place in self._gradients.places}
+        return self._entries
 
     def operands(self, slots: Iterable[Slot], whole: bool = False) -> list[Operand]:
         """Of the slots that have a gradient. With `whole`, they cover a table even if its gradient is sparse."""
@@ -64,6 +76,7 @@ class Batch:
     on_kernels: bool
     is_sparse: bool
     slots: list[Slot] = field(default_factory=list)
+    scratch: dict[int, dict[str, torch.Tensor]] = field(default_factory=dict)  # by place
 
     @classmethod
     def sort(cls, slots: Iterable[Slot], rounds_of: Callable[[Slot], list[Round]]) -> list[Batch]:
@@ -75,27 +88,61 @@ class Batch:
             batches[key].slots.append(slot)
         return list(batches.values())
 
+    def ready(self, operand: Operand, program: Program) -> Operand:
+        if arrays := self.scratch.get(operand.place):
+            addresses = operand.addresses | {name: array.data_ptr() for name, array in arrays.items()}
+            operand = operand._replace(arrays=operand.arrays | arrays, addresses=addresses)
+        return operand.fitted_to(program)
+
 
 class Recorder:
     """Compiles all that it records, so that no launch can fail for want of a kernel."""
 
-    def __init__(self, board: Board, mesh: ranks.Mesh, backend: str, norm_group: dist.ProcessGroup | None) -> None:
-        self._board, self._mesh, self._backend, self._norm_group = board, mesh, backend, norm_group
-        self.tensors = Tensors()
+    def __init__(self, board: Board, mesh: ranks.Mesh, settings: Settings, params: Sequence[torch.Tensor]) -> None:
+        self._board, self._mesh, self._backend, self._norm_group = board, mesh, settings.backend, settings.norm_group
+        self.tensors = Tensors(params)
+        self.workspace: defaultdict[torch.device, int] = defaultdict(int)  # bytes that launches allocate
         self.backends: defaultdict[int, set[str]] = defaultdict(set)  # those that make passes, by place
 
-    def passes(self, batches: Sequence[Batch], exchanges: Sequence[Exchange] = ()) -> list[Launch]:
-        """All early rounds first, each followed by its exchange if it has one, and then all last rounds."""
+    def passes(self, batches: Sequence[Batch], outlines: Sequence[list[Round]] = ()) -> list[Launch]:
+        """All early rounds first, each followed by what joins its results, and then all last rounds.
+
+        `outlines` are the rounds of all tensors' rules. All ranks must join alike, whichever gradients they have.
+        """
         launches: list[Launch] = []
-        for k in range(max([len(exchanges), *(len(batch.rounds) - 1 for batch in batches)])):
+        for k in range(max(map(len, [[], *outlines, *(batch.rounds for batch in batches)])) - 1):
             launches += [launch for batch in batches if k < len(batch.rounds) - 1 for launch in self._round(batch, k)]
-            launches += map(self.exchange, exchanges[k : k + 1])
+            launches += self._join([rounds[k] for rounds in outlines if k < len(rounds) - 1])
         return launches + [launch for batch in batches for launch in self._round(batch, -1)]
 
     def write_back(self, slots: Iterable[Slot]) -> list[Launch]:
         """For the weights that are updated in a copy."""
         opaque = [slot for slot in slots if slot.is_opaque]
         return [partial(_write_back, opaque, self._board.field, self.tensors)] if opaque else []
+
+    def bucket(self, bucket: Bucket) -> list[Launch]:
+        """All its rounds, as the next bucket takes over the scratch."""
+        runner = Runner(bucket, self._board.field, self.tensors.entries)
+        self.workspace[bucket.device] = max(self.workspace[bucket.device], runner.workspace)
+        batches, launches = Batch.sort(bucket.slots, lambda slot: slot.rounds), list[Launch]([runner.begin])
+        for batch in batches:
+            batch.scratch = bucket.scratch_by_place()
+        for each in bucket.rounds:
+            launches += [self._scalars(each.scalars, batch) for batch in batches] if each.scalars else []
+            launches += [partial(runner.run, each.matrices)] if each.matrices else []
+            for batch in batches:
+                launches += self._pass(each.program, batch, changes=False) if each.program else []
+            launches += self._join([each]) if each is not bucket.rounds[-1] else []
+        return launches
+
+    def _join(self, rounds: Sequence[Round]) -> list[Launch]:
+        totals = sorted({name for each in rounds if each.program for name in each.program.totals})
+        launches = [self.exchange(Exchange("mesh", dict.fromkeys(totals, 1)))] if totals and self._mesh else []
+        if parts := tuple(sorted({name for each in rounds for name in each.joins})):
+            launches.append(self.for_all(program := passes.sum_over_tensors(parts)))
+            if self._norm_group is not None:
+                launches.append(self.exchange(Exchange("ranks", dict.fromkeys(program.singles, 1))))
+        return launches
 
     def for_all(self, program: ScalarProgram) -> Launch:
         backend = backends.choose(self._backend, program, self._board.device)
@@ -132,7 +179,7 @@ class Recorder:
             self.backends[slot.place].add(backend.name)
         if changes or not backend.by_address:
             return [partial(_bind_pass, backend, program, batch, self._board.field, self.tensors)]
-        operands = [slot.operand.fitted_to(program) for slot in batch.slots]
+        operands = [batch.ready(slot.operand, program) for slot in batch.slots]
         return backend.bind(program, operands, self._board.field, batch.device)
 
 
@@ -143,7 +190,7 @@ def _bind_pass(backend: Backend, program: Program, batch: Batch, fields: Fields,
         for name in program.totals:
             fields(name).index_fill_(0, devices.upload(np.array(absent), fields(name).device), 0)
     if operands:
-        for launch in backend.bind(program, [operand.fitted_to(program) for operand in operands], fields, batch.device):
+        for launch in backend.bind(program, [batch.ready(each, program) for each in operands], fields, batch.device):
             launch()
 
 

@@ -6,8 +6,10 @@ step stays in the plan, and its launches leave it out. A new plan takes over all
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping, MutableMapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,12 +22,13 @@ from fusedstep.compiler.programs import GRADIENT
 from fusedstep.options import GroupOptions, Settings
 from fusedstep.parallel import ranks, shards
 from fusedstep.state.convert import Entry
-from fusedstep.step import decide, report
+from fusedstep.step import buckets, decide, matrices, report
 from fusedstep.step.board import Board
 from fusedstep.step.gradients import Gradients
 from fusedstep.step.groups import Groups
 from fusedstep.step.guards import Guards
 from fusedstep.step.launches import Batch, Recorder
+from fusedstep.step.shared import SharedMoments
 from fusedstep.step.slot import Slot
 
 SINGLES = (
@@ -34,6 +37,8 @@ SINGLES = (
     *("seed_high", "seed_low", "spike_threshold", "may_be_template", "limit", "decay"),
 )
 """What the host tells each step."""
+
+_SHAPE = ("size", "rows", "columns")
 
 
 class Mode(NamedTuple):
@@ -57,7 +62,7 @@ class Plan:
     ) -> None:
         """Checks and compiles everything first, and only then puts new state into the optimizer."""
         self._roster, self._statics, self._settings, self._mode = groups.roster, groups.statics, settings, mode
-        self._threads = torch.get_num_threads()
+        self._threads, self._replicas = torch.get_num_threads(), groups.replicas
         self._guards: Guards | None = None
         self._present: list[bool] | None = None  # as the input column has it
         self._options: list[GroupOptions] | None = None  # those that the input columns have
@@ -67,7 +72,7 @@ class Plan:
         staged = self._make_slots(groups, state, gradients, previous)
         self._check_overlaps(gradients, lambda slot: staged.get(slot.place) or state.get(slot.param, {}))
         self._make_board(groups)
-        self._record()
+        self._record(groups)
         self.is_capturable = self.device.type == "cuda" and all(static.capturable for static in self._statics)
         self.created = [self.slots[place] for place in staged if not state.get(self.slots[place].param)]
         for place, entry in staged.items():
@@ -127,7 +132,7 @@ class Plan:
         """Checks this step's tensors, and writes its input columns. False if the plan no longer holds."""
         if groups.roster is not self._roster or groups.statics is not self._statics or settings is not self._settings:
             return False
-        if mode != self._mode or torch.get_num_threads() != self._threads:
+        if mode != self._mode or torch.get_num_threads() != self._threads or groups.replicas is not self._replicas:
             return False
         written = None if self._guards is None else self._guards.check(state, gradients)
         if written is None:
@@ -171,14 +176,19 @@ class Plan:
         self.stats = self.board.buffer((), report.STATS) if self._settings.stats else None
         self._addresses = self.inputs.columns[GRADIENT].view(np.int64)
 
-        fixed, places = self.board.buffer((), ["place", "first_element", "ceiling"]), list(self.slots)
+        fixed, places = self.board.buffer((), ["place", "first_element", "ceiling", *_SHAPE]), list(self.slots)
         fixed.columns["ceiling"][:] = math.inf
         fixed.columns["place"][places] = places
         fixed.columns["first_element"][places] = [slot.first_element for slot in self.slots.values()]
         fixed.columns["ceiling"][places] = [slot.ceiling for slot in self.slots.values()]
+        for place, slot in self.slots.items():
+            for name, number in zip(_SHAPE, (slot.size, *slot.matrices[1:]), strict=True):
+                fixed.columns[name][place] = max(number, 1)
         fixed.send()
 
     def _write_options(self, options: list[GroupOptions]) -> None:
+        for refusal in filter(None, (each.refusal for each in options)):
+            raise RuntimeError(refusal)
         values = [rule.inputs(each.rule) | {"tensor_limit": each.tensor_limit or math.inf} for each in options]
         for name in set().union(*values):
             self.write_by_group(name, [each.get(name, 0) for each in values])
@@ -190,11 +200,11 @@ class Plan:
 
     # Recording
 
-    def _record(self) -> None:
+    def _record(self, groups: Groups) -> None:
         """`judging` has a list of launches before each exchange with other optimizers, and one after the last."""
         settings, mode = self._settings, self._mode
         mesh = ranks.Mesh([] if self._roster.is_plain else self._roster.params, self.device)
-        recorder = Recorder(self.board, mesh, settings.backend, settings.norm_group)
+        recorder = Recorder(self.board, mesh, settings, self._roster.params)
         p, slots = settings.clipping.order, list(self.slots.values())
 
         def measure(slot: Slot) -> Any:
@@ -217,8 +227,7 @@ class Plan:
 
         self.updating: list[Launch] = []
         if mode.updates:
-            self.updating += recorder.passes(Batch.sort(slots, lambda slot: slot.rounds), self._totals_to_join(mesh))
-            self.updating += recorder.write_back(slots)
+            self._record_update(recorder, groups)
         if mode.updates and settings.stats:
             self.updating += recorder.passes(Batch.sort(slots, _weigh))
             self.updating += (
@@ -226,14 +235,27 @@ class Plan:
             )
         self.backends_by_place, self.tensors = recorder.backends, recorder.tensors
 
-    def _totals_to_join(self, mesh: ranks.Mesh) -> list[decide.Exchange]:
-        """One for each early round of a rule. All ranks must take part in these, whichever gradients they have."""
-        rounds: list[dict[str, float]] = []
-        for static in set(self._statics) if mesh else ():
-            for k, totals in enumerate(passes.early_totals(static.rule, self._settings.clipping.clamps)):
-                rounds += [{}] * (k == len(rounds))
-                rounds[k] |= dict.fromkeys(totals, 1)
-        return [decide.Exchange("mesh", dict(sorted(orders.items()))) for orders in rounds]
+    def _record_update(self, recorder: Recorder, groups: Groups) -> None:
+        roster, slots, rules = self._roster, self.slots.values(), set()
+        for g, shape in {(g, tuple(param.shape)) for g, param in zip(roster.groups, roster.params, strict=True)}:
+            with contextlib.suppress(ValueError):  # the slot refuses it, if it ever has a gradient
+                rules.add(self._statics[g].rule.for_shape(shape))
+        if self._mode.by_tensor and any(passes.needs(each).all_tensors for each in rules):
+            raise ValueError(
+                "in_backward=True does not work with a rule that sums over all tensors, such as Prodigy, or Lamb "
+                "with a max_grad_norm: that sum is known only after backward"
+            )
+        clamps = self._settings.clipping.clamps
+        outlines = [passes.outline(each, clamps) for each in rules if not passes.needs(each).matrices]
+        plain = (slot for slot in slots if not slot.has_scratch)
+        self.updating += recorder.passes(Batch.sort(plain, lambda slot: slot.rounds), outlines)
+        for bucket in buckets.sort((slot for slot in slots if slot.has_scratch), self._replicas):
+            self.updating += recorder.bucket(bucket)
+        self.updating += recorder.write_back(slots)
+        if workspace := {device: size for device, size in recorder.workspace.items() if device.type != "cpu"}:
+            self.judging[-1].append(partial(matrices.reserve, workspace))
+        if shared := SharedMoments(rules, groups, self.board.field):
+            self.updating = [shared.send, *self.updating, shared.fetch]
 
 
 def _weigh(slot: Slot) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from fusedstep.compiler import passes
 from fusedstep.compiler.formats import floats
 from fusedstep.compiler.formats.weights import WEIGHT
 from fusedstep.compiler.programs import GRADIENT
+from fusedstep.compiler.rule import Rule
 from fusedstep.options import GroupOptions, Settings
 from fusedstep.parallel import shards
 from fusedstep.scan import Look, fingerprint
@@ -44,6 +46,8 @@ class Slot:
         self.gradient = look_of(gradient, is_sparse)
         self.ceiling = torch.finfo(floats.arithmetic(weight.dtype)).max  # for the gradient's elements
         self.first_element = shards.first_element(param)
+        self.size = param.numel() * (2 if param.is_complex() else 1)  # on all ranks
+        self.matrices, self.has_scratch = (1, 1, self.size), False
         self.layout: Layout | None = None
         self.recipe: passes.Recipe | None = None
         self.keys: list[object] = []  # of the state, the user's own included
@@ -61,8 +65,11 @@ class Slot:
         home: torch.device,
     ) -> Entry:
         """Returns the state as the step needs it, with its cells on `home`. It leaves `source` as it is."""
-        name, param, static = self.name, self.param, options.static
-        if self.is_sparse and not static.rule.sparse:
+        name, param, options = self.name, self.param, options.for_param(self.name, self.param)
+        static, needs = options.static, passes.needs(options.static.rule)
+        if needs.matrices:
+            self._check_matrices(static.rule)
+        if self.is_sparse and (needs.whole_tensor or not static.rule.sparse):
             raise ValueError(f"the gradient of {name} is sparse, which this optimizer does not take")
         layout, entry = convert.prepare(name, param, source, options, settings.ema is not None, self.is_sparse, home)
         self.layout = layout
@@ -84,7 +91,9 @@ class Slot:
             moves_touched_rows=layout.by_row and static.is_embedding,
         )
         self.rounds = passes.update(recipe)
-        if passes.needs(static.rule).squares:
+        *batch, rows, columns = static.rule.matrices(tuple(param.shape))
+        self.matrices, self.has_scratch = (math.prod(batch), rows, columns), needs.matrices
+        if needs.squares:
             self.ceiling = 0.99 * self.ceiling**0.5
         operand = layout.operand(self.place, param, entry)
         for label, array in self.labelled(entry):
@@ -97,6 +106,16 @@ class Slot:
         self.spans = [overlap.span(array) for array in lasting if array.numel()]
         self._seen = fingerprint(self.watched(entry))
         return entry
+
+    def _check_matrices(self, rule: Rule) -> None:
+        try:
+            if self.param.is_complex():
+                raise ValueError("it is complex")
+            if math.prod(shape := rule.matrices(tuple(self.param.shape))) != self.param.numel() or len(shape) < 2:
+                raise ValueError(f"its shape {list(self.param.shape)} cannot be seen as {list(shape)}")
+            shards.row_group(self.param)
+        except ValueError as error:
+            raise ValueError(f"{self.name} cannot be updated as a matrix: {error}") from None
 
     def watched(self, entry: Mapping[Any, Any]) -> list[torch.Tensor]:
         """The weight and the state that a step reads and writes."""

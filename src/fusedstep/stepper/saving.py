@@ -76,7 +76,7 @@ def load(members: Members, scaler: Scaler, saved: Any) -> tuple[Window, Totals]:
     plain: list[tuple[Member, Any, progress.Progress]] = []
     for key, member in members.by_key.items():
         if isinstance(member.optimizer, Optimizer):
-            installs.append(prepare_loading(member.optimizer, optimizers[str(key)]))
+            installs.append(prepare_loading(member.optimizer, _as_fused(optimizers[str(key)])))
         else:
             own = _fields(optimizers[str(key)], f"the state of optimizer {key}", {"torch", "progress"})
             plain.append((member, copy.deepcopy(own["torch"]), progress.read(own["progress"])))
@@ -87,6 +87,14 @@ def load(members: Members, scaler: Scaler, saved: Any) -> tuple[Window, Totals]:
     if (ratio := (scaler.value() or 1.0) / carried) != 1:  # this Stepper was given another loss scale
         totals = {key: total * ratio for key, total in totals.items()}
     return window, totals
+
+
+def _as_fused(saved: Any) -> Any:
+    """The Stepper that saved it may have held torch's class, as it did for the specs "asgd" and "rprop"."""
+    if not isinstance(saved, Mapping) or saved.keys() != {"torch", "progress"}:
+        return saved
+    own, record = _fields(saved["torch"], "torch's state dict", {"state", "param_groups"}), saved["progress"]
+    return {**own, "param_groups": [{**group, progress.KEY: record} for group in own["param_groups"]]}
 
 
 def _load_plain(plain: list[tuple[Member, Any, progress.Progress]]) -> None:

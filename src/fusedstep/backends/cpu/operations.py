@@ -13,7 +13,7 @@ TYPES = {"f64": "double", "f32": "float", "i64": "i64", "i32": "i32", "bool": "i
 
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT_OPS |= {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq"}
-_INTEGER_OPS = {"shr": "ashr", "lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq"}
+_INTEGER_OPS = {"shr": "ashr", "rem": "srem", "lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq"}
 _INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "exp": "exp", "log": "log", "cos": "cos", "floor": "floor"}
 
 

@@ -19,6 +19,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
+    "rem": operator.mod,
     "neg": operator.neg,
     "and": operator.and_,
     "or": operator.or_,

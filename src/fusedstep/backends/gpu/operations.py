@@ -13,7 +13,7 @@ THREADS = 128
 TYPES = {"f64": "tl.float64", "f32": "tl.float32", "i64": "tl.int64", "i32": "tl.int32", "bool": "tl.int1"}
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
-_SIGNS |= {"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "=="}
+_SIGNS |= {"rem": "%", "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "=="}
 FORMS = {
     "where": "tl.where({0}, {1}, {2})",
     "neg": "-{0}",

@@ -1,0 +1,75 @@
+"""Operations that need more than one element. The compiler cuts a rule at each, so each costs a further pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from fusedstep.compiler.values import Level, Number, Value, cast, column, element_index, lift, node, sqrt, where
+
+MatrixFunction = Callable[[torch.Tensor], torch.Tensor]
+
+
+def _elements(x: Number, operation: str) -> Value:
+    if not isinstance(x, Value) or x.level <= Level.COUNTED_ROW:
+        raise TypeError(f"{operation}() takes a value that differs from element to element, not a tensor's one number")
+    x = where(x, 1, 0) if x.type == "bool" else x
+    return lift(x, x.type, Level.ELEMENT)
+
+
+def total(x: Value) -> Value:
+    """The sum over the whole tensor."""
+    return node("total", (_elements(x, "total"),), "f64", Level.TENSOR, "sum")
+
+
+def mean(x: Value) -> Value:
+    """The mean over the whole tensor."""
+    return total(_elements(x, "mean")) / column("size")
+
+
+def norm(x: Value) -> Value:
+    """The L2 norm over the whole tensor."""
+    return sqrt(node("total", (_elements(x, "norm"),), "f64", Level.TENSOR, "squares"))
+
+
+def row_mean(x: Value) -> Value:
+    """The mean of each row of each matrix."""
+    return _line_mean(x, Level.ROW, "row_mean")
+
+
+def column_mean(x: Value) -> Value:
+    """The mean of each column of each matrix. Of a number for each row, that is one number for the matrix."""
+    return _line_mean(x, Level.COLUMN, "column_mean")
+
+
+def _line_mean(x: Value, level: Level, operation: str) -> Value:
+    if isinstance(x, Value) and x.level.is_line and x.level is not Level.OUTER:
+        x = where(x, 1, 0) if x.type == "bool" else x
+        return x if x.level in (level, Level.MATRIX) else node("line_mean", (x,), x.type, Level.MATRIX)
+    # Divided first, so that the sum of a line cannot overflow.
+    longest = where(column("rows") > column("columns"), column("rows"), column("columns"))
+    share = _elements(x, operation) / longest
+    sums = node("line_sum", (share,), share.type, level)
+    return sums * (longest / column("columns" if level is Level.ROW else "rows"))
+
+
+def matrix(function: MatrixFunction, x: Value) -> Value:
+    """`function` of whole matrices. It takes a tensor [matrices, rows, columns], and returns one of that shape."""
+    if not callable(function):
+        raise TypeError(f"matrix() takes a function of a tensor, and then a value, not {function!r:.80}")
+    x = _elements(x, "matrix")
+    return node("matrix", (x,), x.type, Level.ELEMENT, function)
+
+
+def sum_over_tensors(name: str, x: Number) -> Value:
+    """The sum of a number that each tensor has, over all that this step updates, in all groups and on all ranks."""
+    if isinstance(x, Value) and not x.level.is_scalar:
+        raise TypeError("sum_over_tensors() takes one number for each tensor: reduce it first, as with total()")
+    return node("over_tensors", (lift(x, "f64", Level.TENSOR),), "f64", Level.STEP, name)
+
+
+def every(n: int) -> Value:
+    """True at every `n`-th element of the tensor, from its first, in the order of memory."""
+    position = (element_index() & 0x7FFFFFFF) % n + column("first_element") % n
+    return cast(position % n, "f32") == 0

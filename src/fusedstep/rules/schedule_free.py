@@ -1,0 +1,171 @@
+"""Schedule-free AdamW and SGD (Defazio et al., arXiv 2405.15682).
+
+There are three points: the fast iterate z, its average x, and between them the one where gradients are taken. In
+training the weights are that third point, and x follows from them and z.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusedstep import checks, devices
+from fusedstep.interrupts import Uninterrupted
+from fusedstep.optimizer import Keywords, Optimizer, own_arguments
+from fusedstep.options import Group, GroupOptions
+from fusedstep.rules import Kind, Moment, Rule, State, Step, Value, lerp, maximum, minimum, sqrt, where
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+_TRAINING_POINT = "weights before eval()"  # no identifier, so a distributed checkpoint may leave it out
+
+
+@dataclass(frozen=True)
+class SGDScheduleFreeRule(Rule):
+    beta: float
+    weight_decay: float
+    warmup_steps: float
+    r: float
+    weight_lr_power: float
+
+    def moments(self) -> tuple[Moment, ...]:
+        cells = (Moment(key, Kind.MAGNITUDE, per="tensor") for key in ("lr_max", "weight_sum"))
+        return Moment("z", initial="weight", exact=True), *cells
+
+    def update(self, w: Value, g: Value, s: State, step: Step) -> Value:
+        rate = step.lr * minimum(step.t / self.warmup_steps, 1)
+        s.lr_max = maximum(s.lr_max, rate)
+        weight = step.t**self.r * s.lr_max**self.weight_lr_power
+        s.weight_sum = s.weight_sum + weight
+        share, u = where(s.weight_sum > 0, weight / s.weight_sum, 0), g + self.weight_decay * w
+        w = w + share * (s.z - w) - rate * (1 - self.beta * (1 - share)) * u
+        s.z = s.z - rate * u
+        return w
+
+    def own_factor(self, count: int) -> float:
+        return min(count / self.warmup_steps, 1) if self.warmup_steps else 1.0
+
+
+@dataclass(frozen=True)
+class AdamWScheduleFreeRule(SGDScheduleFreeRule):
+    beta2: float
+    eps: float
+
+    def moments(self) -> tuple[Moment, ...]:
+        return *super().moments(), Moment("exp_avg_sq", Kind.SQUARE)
+
+    def update(self, w: Value, g: Value, s: State, step: Step) -> Value:
+        s.exp_avg_sq = lerp(g * g, s.exp_avg_sq, self.beta2)
+        return super().update(w, g / (sqrt(s.exp_avg_sq) / sqrt(1 - self.beta2**step.t) + self.eps), s, step)
+
+
+class ScheduleFree(Optimizer):
+    """It starts in training mode. Call `eval()` before evaluating or saving the model, and `train()` to go on."""
+
+    def eval(self) -> None:
+        """Puts the average in place of the weights."""
+        self._switch(train_mode=False)
+
+    def train(self) -> None:
+        """Puts back the weights, bit for bit. One that was changed in between goes on from its new value."""
+        self._switch(train_mode=True)
+
+    def _switch(self, train_mode: bool) -> None:
+        groups = [group for group in self.param_groups if group["train_mode"] != train_mode]
+        with self._engine.lock, Uninterrupted(), devices.outside_autograd():
+            for group in groups:
+                beta = getattr(self._check_options(group).rule, "beta")  # noqa: B009
+                for param in dict.fromkeys(group["params"]):
+                    if "z" in self.state.get(param, {}):
+                        self.set_master(param, self._other_point(param, beta, train_mode))
+                group["train_mode"] = train_mode
+
+    def _other_point(self, param: Tensor, beta: float, train_mode: bool) -> Tensor:
+        now, state = self.master(param), self.state[param]
+        # The template of a distributed checkpoint has had no update, so its z has not yet begun.
+        z = state["z"].to(now.device) if int(state["step"]) else now
+        if not train_mode:
+            state[_TRAINING_POINT] = now
+            return now + (now - z) * (1 / beta - 1)
+        derived, before = now + (z - now) * (1 - beta), state.pop(_TRAINING_POINT, None)
+        if before is None or before.shape != now.shape:
+            return derived
+        before, shown = before.to(now), param.clone()
+        self.set_master(param, before + (before - z) * (1 / beta - 1))
+        return torch.where(param == shown, before, derived)  # where the weight is still what eval() made it
+
+    @classmethod
+    def _options(cls, group: Group) -> GroupOptions:
+        refusal = f"{cls.__name__} is in evaluation mode: call optimizer.train() before the next step"
+        return dataclasses.replace(super()._options(group), refusal=None if group.flag("train_mode") else refusal)
+
+    @classmethod
+    def _migrate(cls, entry: dict[str, Any], group: dict[str, Any], param: Tensor) -> dict[str, Any]:
+        """The original keeps these in the group."""
+        if not entry or not {"k", "lr_max", "weight_sum"} <= group.keys():
+            return entry
+        return {"step": group["k"], "lr_max": max(group["lr_max"], 0), "weight_sum": group["weight_sum"]} | entry
+
+
+def _shared_options(group: Group) -> tuple[float, float, float, float]:
+    decay, warmup = group.number("weight_decay"), group.number("warmup_steps")
+    return decay, warmup, group.number("r", low=-math.inf), group.number("weight_lr_power", low=-math.inf)
+
+
+class AdamWScheduleFree(ScheduleFree):
+    """AdamW that needs a warm-up, but no decay of the rate and no number of steps."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.0025,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = True,
+        *,
+        maximize: bool = False,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        super().__init__(params, own_arguments(locals()) | {"train_mode": True}, keywords)
+
+    @classmethod
+    def _rule(cls, group: Group) -> Rule:
+        beta, beta2 = group.betas()
+        beta = checks.number("betas[0]", beta, above=True)
+        return AdamWScheduleFreeRule(beta, *_shared_options(group), beta2, group.number("eps"))
+
+
+class SGDScheduleFree(ScheduleFree):
+    """SGD that needs a warm-up, but no decay of the rate and no number of steps."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1.0,
+        momentum: float = 0.9,
+        weight_decay: float = 0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2,
+        foreach: bool | None = True,
+        *,
+        maximize: bool = False,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        super().__init__(params, own_arguments(locals()) | {"train_mode": True}, keywords)
+
+    @classmethod
+    def _rule(cls, group: Group) -> Rule:
+        return SGDScheduleFreeRule(group.number("momentum", high=1, above=True, below=True), *_shared_options(group))

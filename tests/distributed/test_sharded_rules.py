@@ -1,0 +1,118 @@
+"""Rules with several passes, over ranks."""
+
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from test_sharded_norms import Collectives
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.nn import Parameter
+from torch.nn.parallel import DistributedDataParallel
+from twin import RULES
+from world import assert_same_everywhere, batch, loss_of, network, on_ranks, shard, whole
+
+import fusedstep as fs
+from fusedstep.rules.newton_schulz import NewtonSchulz
+
+SHAPES = [(7, 12), (7, 12), (1, 5), (9, 4), (3, 4, 6), (4, 3, 5)]
+CASES = [
+    *((name, RULES[name]) for name in ("Adafactor", "Lamb", "Lars", "AdamWScheduleFree")),
+    ("Prodigy", RULES["Prodigy"] | {"slice_p": 5}),
+    ("AdamW", {"lr": 0.1, "caution": True}),
+    ("Muon", {"lr": 0.05}),
+    ("Muon", {"lr": 0.05, "batched": True, "beta2": 0.9, "caution": True}),
+]
+
+
+def counting_matrices():
+    seen, call = [], NewtonSchulz.__call__
+    NewtonSchulz.__call__ = lambda self, x: (seen.append(len(x) * (x.shape[1] <= x.shape[2])), call(self, x))[1]
+    return seen
+
+
+def over_ranks(number):
+    dist.all_reduce(total := torch.tensor(number))
+    return total.item()
+
+
+def uneven_shards():
+    mesh, seen = init_device_mesh("cpu", (dist.get_world_size(),)), counting_matrices()
+
+    def place(tensor, dim=0):
+        return distribute_tensor(tensor.detach().clone(), mesh, [Shard(dim)], src_data_rank=None)
+
+    for name, options in CASES:
+        torch.manual_seed(0)
+        alone = [Parameter(torch.randn(shape)) for shape in SHAPES]
+        spread = [Parameter(place(p)) for p in alone]
+        one, many = (getattr(fs, name)(params, **options, clip=1.0, stats=True) for params in (alone, spread))
+        for step in range(3):
+            for k, (p, q) in enumerate(zip(alone, spread, strict=True)):
+                p.grad = None if (k, step) == (1, 1) else torch.randn_like(p)
+                q.grad = None if p.grad is None else place(p.grad)
+            one.step()
+            seen.clear()
+            with Collectives() as collectives:
+                many.step()
+        if options == {"lr": 0.05}:  # the norm, there and back, and the statistics
+            assert (collectives.count, over_ranks(sum(seen))) == (4, len(SHAPES))
+        if name == "AdamWScheduleFree":
+            one.eval(), many.eval()
+        torch.testing.assert_close(list(map(whole, spread)), list(map(whole, alone)), rtol=0, atol=3e-6, msg=name)
+
+    sideways = Parameter(place(torch.randn(4, 4), dim=1))
+    sideways.grad = torch.ones_like(sideways)
+    with pytest.raises(ValueError, match="sharded along dimension 0 only"):
+        fs.Muon([sideways]).step()
+
+
+def train(model, stepper, steps, ranks):
+    for index in steps:
+        batches = [batch(index, rank, size=4) for rank in ranks]
+        stepper.optimize(sum(loss_of(model, *each) for each in batches) / len(batches))
+
+
+def whole_models():
+    seen, rank, everyone = counting_matrices(), [dist.get_rank()], range(dist.get_world_size())
+    overrides = {"0.weight": "muon"}
+    for make in (
+        lambda model: fs.Muon.for_model(model, 0.02, overrides=overrides, beta2=0.9, adamw={"eps": 1e-3}, clip=0.1),
+        lambda model: fs.Adafactor(model.named_parameters(), lr=0.05),
+        lambda model: fs.Prodigy(model.named_parameters(), d0=1e-2, eps=1e-3),
+    ):
+        alone = network(width=9)
+        train(alone, fs.Stepper(make(alone)), range(4), everyone)
+        expected = list(map(whole, alone.parameters()))
+
+        replicated = DistributedDataParallel(network(width=9))
+        stepper = fs.Stepper(make(replicated), model=replicated)
+        seen.clear()
+        train(replicated, stepper, range(4), rank)
+        assert over_ranks(sum(seen)) in (0, 4 * 2)
+        assert_same_everywhere(found := list(map(whole, replicated.parameters())))
+        torch.testing.assert_close(found, expected, rtol=0, atol=2e-5)
+
+        sharded = shard(network(width=9))
+        train(sharded, fs.Stepper(optimizer := make(sharded), model=sharded), range(2), rank)
+        full, file = StateDictOptions(full_state_dict=True), io.BytesIO()
+        torch.save(get_optimizer_state_dict(sharded, optimizer, options=full), file)
+        file.seek(0)
+        sharded.zero_grad()
+        set_optimizer_state_dict(sharded, resumed := make(sharded), torch.load(file), options=full)
+        train(sharded, fs.Stepper(resumed, model=sharded), range(2, 4), rank)
+        torch.testing.assert_close(list(map(whole, sharded.parameters())), expected, rtol=0, atol=2e-5)
+
+
+def test_uneven_shards_equal_one_process():
+    on_ranks(2, uneven_shards)
+
+
+def test_ddp_and_a_resumed_fsdp2_run_equal_one_process():
+    on_ranks(2, whole_models)
