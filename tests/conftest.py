@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import simulator
 import torch
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -13,9 +14,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton":
             item.add_marker(pytest.mark.gpu)
-    if not torch.cuda.is_available():
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    if not simulator.is_installed():
+        lacking = "simulated" if torch.cuda.is_available() else "gpu"
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(lacking)])
+        items[:] = [item for item in items if not item.get_closest_marker(lacking)]
 
 
 @pytest.fixture(autouse=True)

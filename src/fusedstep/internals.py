@@ -125,6 +125,12 @@ def local_tensor(distributed: Any) -> torch.Tensor:
     return shard
 
 
+def with_shard(distributed: Any, shard: torch.Tensor) -> torch.Tensor:
+    """A DTensor like `distributed` around another shard, which may be on any device."""
+    wrapped: torch.Tensor = type(distributed)(shard, distributed._spec, requires_grad=False)
+    return wrapped
+
+
 def shard_offsets(distributed: Any) -> Sequence[int]:
     """Where this rank's shard begins, along each dimension."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset

@@ -81,7 +81,10 @@ def export(engine: Engine, param_groups: ParamGroups, model: torch.nn.Module, av
             if id(value) in copies:
                 continue
             if id(value) in roster.by_id and convert.is_at_hand(value):
-                copies[id(value)] = value_of(engine, roster.by_id[id(value)], averaged or engine.view == "averaged")
+                place = roster.by_id[id(value)]
+                master = copies[id(value)] = value_of(engine, place, averaged or engine.view == "averaged")
+                if value.is_cuda and param_groups[roster.groups[place]].get("offload"):  # the GPU has no room for all
+                    copies[id(value)] = shards.wrap(shards.local(master).cpu(), value)
             elif isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
                 copies[id(value)] = averages.get(id(value), value).detach().clone()
             else:

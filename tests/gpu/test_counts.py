@@ -8,7 +8,7 @@ from twin import gradients_for, parameter
 import fusedstep as fs
 from fusedstep.cli.bench import gpt2
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not simulator.is_installed(), reason="only the simulator counts")]
+pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 
 
 @pytest.fixture(params=["GPT-2's proportions", "equal sizes"])

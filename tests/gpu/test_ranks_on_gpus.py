@@ -8,6 +8,7 @@ import simulator
 import torch
 import torch.distributed as dist
 from torch import nn
+from twin import bits
 
 import fusedstep as fs
 from fusedstep.parallel import ranks
@@ -76,6 +77,22 @@ def test_one_rank_sends_its_norm_through_the_group(one_rank):
     train("ddp", 1, norm_group=dist.group.WORLD)
 
 
+def offload_under_fsdp():
+    optimizer = train("fsdp", 2, offload=True)
+    for _ in range(2):
+        assert all(entry["exp_avg"].to_local().is_cpu for entry in optimizer.state.values())
+        before, saved = (
+            bits([entry["exp_avg"].to_local() for entry in optimizer.state.values()]),
+            optimizer.state_dict(),
+        )
+        optimizer.load_state_dict(saved)
+        assert bits([entry["exp_avg"].to_local() for entry in optimizer.state.values()]) == before
+
+
+def test_one_rank_offloads(one_rank):
+    offload_under_fsdp()
+
+
 def choose_one_device():
     """As under "cpu:gloo,cuda:nccl", where a CPU tensor on one rank would never meet a CUDA tensor on another."""
     dist.get_backend_config = lambda group: "cpu:gloo,cuda:nccl"
@@ -92,13 +109,14 @@ def main(rank, store):
     for kind in ("ddp", "fsdp"):
         for accumulate in (1, 2):
             train(kind, accumulate)
+    offload_under_fsdp()
     choose_one_device()
     simulator.finish()
     dist.barrier()
     dist.destroy_process_group()
 
 
-@pytest.mark.skipif(not simulator.is_installed(), reason="needs the simulator's two devices")
+@pytest.mark.simulated
 def test_two_simulated_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("SIMULATOR_DEVICES", "2")
     torch.multiprocessing.spawn(main, (tmp_path / "store",), 2)

@@ -90,10 +90,16 @@ def wrap(shard: torch.Tensor, param: Any, shape: Sequence[int] | None = None) ->
     if not is_distributed(param):
         return shard
     outline = torch.empty(param.shape if shape is None else shape, device="meta")
+    is_offloaded = shard.is_cpu and param.device_mesh.device_type != "cpu"  # `from_local` would move it
     wrapped: torch.Tensor = type(param).from_local(
-        shard, param.device_mesh, param.placements, run_check=False, shape=outline.shape, stride=outline.stride()
+        torch.empty_like(shard, device="meta") if is_offloaded else shard,
+        param.device_mesh,
+        param.placements,
+        run_check=False,
+        shape=outline.shape,
+        stride=outline.stride(),
     )
-    return wrapped
+    return internals.with_shard(wrapped, shard) if is_offloaded else wrapped
 
 
 def unwrap(tensor: Any, param: Any) -> torch.Tensor:

@@ -282,7 +282,7 @@ def _load_entry(
         origins.remember(param, {key: value for key, value in entry.items() if key != AVERAGE or averages})
         return entry
     layout = Layout.of(param, options, averages, False, source)
-    return convert.Adopter(name, param, source, copies=True).load(layout)
+    return convert.Adopter(name, param, source, copies=True, offloads=options.offload).load(layout)
 
 
 def _missing_from_foreign(owner: Owner, name: str, held: set[str], part: _Saved, rule: Rule) -> set[str]:

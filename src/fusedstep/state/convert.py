@@ -26,7 +26,7 @@ from fusedstep.compiler.rule import Rule
 from fusedstep.compiler.values import BLOCK
 from fusedstep.options import GroupOptions
 from fusedstep.parallel import shards
-from fusedstep.state import origins, progress, surgery
+from fusedstep.state import origins, pinned, progress, surgery
 from fusedstep.state.layout import Layout, block_rows
 
 Entry: TypeAlias = dict[str, Any]
@@ -112,7 +112,7 @@ def prepare(
     layout = Layout.of(param, options, averages, is_sparse, source)
     formats = tuple(_format_for(source.get(m.key), m, param, options.state_format) for m in layout.moments)
     layout = dataclasses.replace(layout, moments=formats)
-    entry = Adopter(name, param, source, home).bind(options.rule, layout)
+    entry = Adopter(name, param, source, home, offloads=options.offload).bind(options.rule, layout)
     origins.remember(param, {key: entry[key] for key in layout.keys}, live.values())
     for key in layout.keys:
         if origins.is_shared(live.get(key)) and origins.memory(entry[key]) is not origins.memory(live[key]):
@@ -142,7 +142,8 @@ def _warn(message: str) -> None:
 class Adopter:
     """Builds a new entry from `source`, which it leaves as it is. With `copies`, the two share no memory.
 
-    Cells, such as the count, are put on `home`, where the step is decided.
+    Cells, such as the count, are put on `home`, where the step is decided. With `offloads`, the arrays of a GPU's
+    weight are made in pinned host memory.
     """
 
     def __init__(
@@ -152,6 +153,7 @@ class Adopter:
         source: Mapping[str, Any],
         home: torch.device = devices.CPU,
         copies: bool = False,
+        offloads: bool = False,
     ) -> None:
         self._name = name
         self._param = param
@@ -159,7 +161,7 @@ class Adopter:
         self._source = {key: value for key, value in source.items() if value is not None}
         self._given = set(map(origins.memory, self._source.values()))
         self._blanks = {key: None for key, value in source.items() if value is None}
-        self._home, self._copies = home, copies
+        self._home, self._copies, self._offloads = home, copies, offloads and self._weight.is_cuda
         self._entry: Entry = {}
 
     def load(self, layout: Layout) -> Entry:
@@ -288,8 +290,18 @@ class Adopter:
 
     # Writing the entry
 
-    def _new(self, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty_like(self._weight, dtype=dtype)
+    def _new(self, dtype: torch.dtype, shape: Sequence[int] | None = None) -> torch.Tensor:
+        """Laid out as the weight is, unless it has a `shape` of its own."""
+        weight = self._weight
+        device = torch.device("meta") if self._offloads else weight.device
+        if shape is None:
+            new = torch.empty_like(weight, dtype=dtype, device=device)
+        else:
+            new = torch.empty(shape, dtype=dtype, device=device)
+        return pinned.empty_like(new, weight.device) if self._offloads else new
+
+    def _is_in_place(self, value: torch.Tensor) -> bool:
+        return pinned.holds(value) if self._offloads else value.device == self._weight.device
 
     def _keep(self, key: str, value: torch.Tensor, dtype: torch.dtype, copies: bool | None = None) -> None:
         """Stores `value`, laid out as the weight is, so that a kernel can walk the two together.
@@ -300,7 +312,7 @@ class Adopter:
         in_order = base.same_order(value, weight) if base.is_dense(weight) else base.is_dense(value)
         if not in_order and (origins.is_shared(value) or _is_the_users(value)) and origins.memory(value) in self._given:
             in_order = not overlap.overlaps_itself(value)
-        fits = in_order and not value.is_inference() and (value.dtype, value.device) == (dtype, weight.device)
+        fits = in_order and not value.is_inference() and value.dtype == dtype and self._is_in_place(value)
         if not fits or (self._copies if copies is None else copies):
             value = self._new(dtype).copy_(value)
         self._entry[key] = shards.wrap(value, self._param)
@@ -326,7 +338,9 @@ class Adopter:
                 return
             (codes_key, codes), (scales_key, scales) = arrays.items()
             self._keep(codes_key, codes, torch.int8)
-            self._keep_scales(scales_key, scales.to(self._weight.device, copy=self._copies).contiguous())
+            if self._copies or not (scales.is_contiguous() and self._is_in_place(scales)):
+                scales = self._new(scales.dtype, scales.shape).copy_(scales)
+            self._keep_scales(scales_key, scales)
         elif target.key in self._source:
             value = self._take_float(target.key)
             if isinstance(target, Float):
@@ -362,21 +376,20 @@ class Adopter:
         """Converts a part at a time, so that no fp32 copy of the whole is made."""
         rows, columns = block_rows(self._weight)
         renamed = dataclasses.replace(source, key="source")
-        device = self._weight.device
-        arrays = {new: arrays[old].to(device) for old, new in zip(source.arrays(), renamed.arrays(), strict=True)}
+        arrays = {new: arrays[old] for old, new in zip(source.arrays(), renamed.arrays(), strict=True)}
         for key, array in target.arrays().items():
             if array.per == "block":
-                arrays[key] = torch.empty(rows, -(-columns // BLOCK), dtype=array.dtype, device=device)
+                arrays[key] = self._new(array.dtype, (rows, -(-columns // BLOCK)))
                 self._keep_scales(key, arrays[key])
             else:
                 arrays[key] = self._new(array.dtype)
                 self._keep(key, arrays[key], array.dtype, copies=False)
-        run_once(passes.convert_moment(renamed, target), Operand.of(0, rows, columns, arrays))
+        run_once(passes.convert_moment(renamed, target), Operand.of(0, rows, columns, arrays), on=self._weight.device)
 
     def _create(self, target: MomentFormat, initial: float) -> None:
         if isinstance(target, Float):
             if self._param.is_complex():
-                self._keep(target.key, torch.full_like(self._weight, complex(initial, initial)), self._param.dtype)
+                self._keep(target.key, self._new(self._param.dtype).fill_(complex(initial, initial)), self._param.dtype)
             else:
                 self._keep(target.key, self._new(target.dtype).fill_(initial), target.dtype)
             return

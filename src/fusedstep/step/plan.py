@@ -74,6 +74,8 @@ class Plan:
         self._make_board(groups)
         self._record(groups)
         self.is_capturable = self.device.type == "cuda" and all(static.capturable for static in self._statics)
+        offloaded = (slot for slot in self.slots.values() if self._statics[self._roster.groups[slot.place]].offload)
+        self.offloading = {slot.device for slot in offloaded if slot.device.type == "cuda"}
         self.created = [self.slots[place] for place in staged if not state.get(self.slots[place].param)]
         for place, entry in staged.items():
             live = state.setdefault(self.slots[place].param, {})

@@ -134,7 +134,10 @@ class Engine:
             self.store.expect(report.book)
         elif report.book():
             self._unannounced = None
-        if (plan := self._plan) is not None and (plan.is_capturable or self._graphs is not None):
+        if (plan := self._plan) is not None and plan.offloading:
+            updates = [torch.cuda.current_stream(device).record_event() for device in plan.offloading]
+            self.store.expect(functools.partial(_book_after, updates, report))
+        if plan is not None and (plan.is_capturable or self._graphs is not None):
             self._graphs = self._graphs or graphs.Graphs(plan.device)
             self._graphs.follow(plan)
         if self.settings.ema_buffers is not None:  # on a GPU this waits for the verdict
@@ -301,6 +304,13 @@ def _judge(replays: Sequence[Replay], given: Given) -> None:
                 internals.copy_all(singles, devices.move(joined, replay.plan.device).unbind())
     for replay in replays:
         replay.fetch_verdict()
+
+
+def _book_after(updates: Sequence[torch.cuda.Event], report: Report) -> None:
+    """The host reads offloaded state with no wait of its own, so a look at the store waits for the whole update."""
+    for update in updates:
+        update.synchronize()
+    report.book()
 
 
 def finish(replays: Sequence[Replay]) -> list[Report]:

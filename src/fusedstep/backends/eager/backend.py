@@ -34,8 +34,13 @@ class TorchBackend:
         return partial(scalars.run, program, devices.upload(places, fields(program.fields[0]).device), operands, fields)
 
 
-def run_once(rounds: Sequence[Round], operand: Operand, inputs: Mapping[str, float] = {}) -> None:
-    """Runs programs that take no gradient over one operand, outside any step. `inputs` are their fields."""
+def run_once(
+    rounds: Sequence[Round], operand: Operand, inputs: Mapping[str, float] = {}, on: torch.device | None = None
+) -> None:
+    """Runs programs that take no gradient over one operand, outside any step. `inputs` are their fields.
+
+    By default it computes on the CPU only if all the arrays are there.
+    """
     given = {"go": 1, **inputs}
     fields = cache(lambda name: torch.tensor([given.get(name, 0)], dtype=torch.float64, device=devices.CPU))
     for each in rounds:
@@ -46,5 +51,5 @@ def run_once(rounds: Sequence[Round], operand: Operand, inputs: Mapping[str, flo
         if each.rows:
             scalars.run_rows(each.rows, each.program, operand, fields)
         used = [operand.arrays[name].device for name in each.program.arrays]
-        device = next((device for device in used if device.type != "cpu"), devices.CPU)
+        device = on or next((device for device in used if device.type != "cpu"), devices.CPU)
         passes.run(each.program, [operand.fitted_to(each.program)], fields, device)

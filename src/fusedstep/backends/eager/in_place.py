@@ -46,7 +46,7 @@ def sort(
     program: Program, operands: Sequence[Operand], fields: Fields, device: torch.device
 ) -> dict[Scalars, list[Operand]] | None:
     """The operands that are to be updated, by their scalars. None if this is no case for `run`."""
-    if _steps(program, device.type == "cpu") is None or not all(_is_plain(program, o, device) for o in operands):
+    if _steps(program, device.type == "cpu") is None or not all(_is_plain(program, o) for o in operands):
         return None
     columns = devices.Readback(torch.stack(list(map(fields, [program.gate, *program.scalars.values()])))).result()
     with np.errstate(over="ignore"):
@@ -59,14 +59,20 @@ def sort(
     return kinds if len(kinds) <= max(_FEW_KINDS, elements // _ELEMENTS_A_KIND) else None
 
 
-def _is_plain(program: Program, operand: Operand, device: torch.device) -> bool:
-    arrays = [operand.arrays[name] for name in program.arrays]
-    is_here = operand.row_index is None and all(array.device == device for array in arrays)
-    return is_here and base.is_addressable(program, operand, arrays[0], False)
+def _is_plain(program: Program, operand: Operand) -> bool:
+    return operand.row_index is None and base.is_addressable(program, operand, operand.arrays[GRADIENT], False)
 
 
-def run(program: Program, scalars: Scalars, arrays: Mapping[str, Tensors]) -> None:
-    is_cpu = next(iter(arrays.values()))[0].is_cpu
+def run(program: Program, scalars: Scalars, arrays: Mapping[str, Tensors], device: torch.device) -> None:
+    """Arrays that lie elsewhere, as offloaded ones do, are brought to `device` and back."""
+    far = [name for name, tensors in arrays.items() if any(tensor.device != device for tensor in tensors)]
+    near = {**arrays, **{name: [tensor.to(device, copy=True) for tensor in arrays[name]] for name in far}}
+    _run(program, scalars, near, device.type == "cpu")
+    for name in program.stores.keys() & far:
+        internals.copy_all(arrays[name], near[name])
+
+
+def _run(program: Program, scalars: Scalars, arrays: Mapping[str, Tensors], is_cpu: bool) -> None:
     steps, roots = _steps(program, is_cpu) or [], _roots(program)
     last_use = {arg: step for step in steps for arg in step.args}
     known: dict[Value, Any] = {node: arrays[name] for node, name in program.loads.items()}

@@ -23,6 +23,7 @@ from fusedstep.compiler.programs import GRADIENT, Array, Program
 from fusedstep.compiler.values import BLOCK, Value
 
 _CPU_PACK, _DEVICE_PACK = 2**18, 2**23  # elements: a CPU wants its cache, a GPU few launches
+_OFFLOADED_PACK = 2**21  # the GPU is short of memory then
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,7 @@ def run(program: Program, operands: Sequence[Operand], fields: Fields, device: t
     if (kinds := in_place.sort(program, operands, fields, device)) is not None:
         for scalars, same in kinds.items():
             for pack in _packs(program, same, device):
-                in_place.run(program, scalars, {name: pack.tensors(name) for name in program.arrays})
+                in_place.run(program, scalars, {name: pack.tensors(name) for name in program.arrays}, device)
         return
     gate = fields(program.gate)
     places = devices.upload(np.array([operand.place for operand in operands], np.int64), gate.device)
@@ -218,6 +219,8 @@ def run(program: Program, operands: Sequence[Operand], fields: Fields, device: t
 
 def _packs(program: Program, operands: Sequence[Operand], device: torch.device) -> Iterator[_Pack]:
     size = _CPU_PACK if device.type == "cpu" else _DEVICE_PACK
+    if device.type != "cpu" and any(operand.arrays[name].is_cpu for operand in operands for name in program.arrays):
+        size = _OFFLOADED_PACK
     pieces: list[_Piece] = []
     blocks = 0
     for k, operand in enumerate(operands):
