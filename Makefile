@@ -3,8 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # gpu-check installs nothing: it uses the Python that already has a GPU build of torch.
 GPU_PYTHON ?= $(PYTHON)
+# arm-check needs micromamba and qemu-aarch64. Later ARM wheels of torch on PyPI are CUDA builds of several GB.
+ARM ?= build/arm
+ARM_TORCH ?= torch==2.9.1
 
-.PHONY: demo test gpu-check
+.PHONY: demo test gpu-check arm-check
 
 demo: $(VENV)/.installed
 	$(BIN)/fusedstep demo
@@ -29,3 +32,17 @@ gpu-check:
 	mkdir -p results
 	$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this Python sees no GPU'"
 	PYTHONPATH=src $(GPU_PYTHON) tests/gpu/check.py results/gpu-check.txt
+
+arm-check: $(ARM)/.installed
+	PYTHONPATH=src:$(ARM)/packages qemu-aarch64 -L $(ARM)/env/aarch64-conda-linux-gnu/sysroot \
+		$(ARM)/env/bin/python -m pytest -q tests/arm/check.py
+
+# pip would choose dependencies for this machine's processor, so they are listed.
+$(ARM)/.installed:
+	CONDA_OVERRIDE_GLIBC=2.28 micromamba create -y -q -p $(abspath $(ARM))/env --platform linux-aarch64 --no-pyc \
+		-c conda-forge python=3.11 sysroot_linux-aarch64=2.28 libstdcxx
+	$(PYTHON) -m pip install -q --no-deps --upgrade --target $(ARM)/packages --python-version 3.11 --only-binary :all: \
+		--platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64 \
+		$(ARM_TORCH) numpy llvmlite tqdm filelock fsspec jinja2 markupsafe "mpmath<1.4" networkx sympy \
+		typing-extensions pytest iniconfig packaging pluggy pygments
+	touch $@
