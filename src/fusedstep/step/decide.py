@@ -101,6 +101,9 @@ def decide(policy: Policy) -> list[ScalarProgram | Exchange]:
         flags = stages.exchange("optimizers", nonfinite=(nonfinite, inf), spike=(spike, inf))
         nonfinite, spike = (flag > 0 for flag in flags)
 
+    # A window without weight may be one that another rank has dropped, and that rank's loss scale stays as it is.
+    nonfinite, spike = (flag & (single("has_weight") > 0) for flag in (nonfinite, spike))
+
     # Distributed checkpoints make their template with a step at rate 0 on zero gradients. It must leave the state that
     # it made, and no other trace.
     is_template = (any_gradient > 0) & (single("may_be_template") > 0) & (l2_norm == 0)
