@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import signal
+import threading
 from collections.abc import Callable
+from itertools import compress
 from types import FrameType
 from typing import Any
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-_SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
+_SIGNALS = sorted(int(number) for number in signal.valid_signals() if number < 32)  # not the real-time ones
 # The public functions wrap these to turn handlers into enums, which takes ten times as long as the calls do.
 _native: Any = vars(signal).get("_signal", signal)
 _sigaction: Any = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
@@ -25,25 +27,44 @@ class Uninterrupted:
     """
 
     def __enter__(self) -> None:
-        self._held: list[tuple[int, Callable[[int, FrameType | None], object], object]] = []
+        self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
+        self._held: list[tuple[int, object]] = []  # each with the process's own handler
         self._caught: dict[int, FrameType | None] = {}
         try:
-            for number in _SIGNALS:
-                if callable(handler := _native.getsignal(number)):
-                    _sigaction(number, None, action := _Action())
-                    _native.signal(number, self._caught.__setitem__)
-                    self._held.append((number, handler, action))
-                    _sigaction(number, action, None)
+            for number in compress(_SIGNALS, map(callable, map(_native.getsignal, _SIGNALS))):
+                _sigaction(number, None, action := _Action())
+                self._handlers[number] = _native.getsignal(number)
+                self._held.append((number, action))
+                _native.signal(number, self._catch)
+                _sigaction(number, action, None)
         except BaseException as error:  # from a handler that is not held yet
             self.__exit__()
             # Only the main thread may set handlers, and only there are they run.
-            if self._held or not isinstance(error, ValueError):
+            if threading.current_thread() is threading.main_thread() or not isinstance(error, ValueError):
                 raise
 
     def __exit__(self, *_: object) -> None:
-        for number, handler, action in reversed(self._held):
-            _native.signal(number, handler)
-            _sigaction(number, action, None)
-        for number, handler, _action in self._held if self._caught else ():
-            if number in self._caught:
-                handler(number, self._caught[number])
+        held = self._held
+        try:
+            while held:
+                number, action = held[-1]
+                if _native.getsignal(number) == self._catch:  # or a hook has set a handler of its own, which stays
+                    _native.signal(number, self._handlers[number])
+                    _sigaction(number, action, None)
+                held.pop()
+        finally:
+            if held:  # a handler that was put back has raised
+                self.__exit__()
+            elif self._caught:
+                self._deliver()
+
+    def _catch(self, number: int, frame: FrameType | None) -> None:
+        if self._held:
+            self._caught[number] = frame
+        else:  # that hook took this for the handler before its own, and has put it back or calls it
+            self._handlers[number](number, frame)
+
+    def _deliver(self) -> None:
+        with contextlib.ExitStack() as calls:  # one that raises does not silence the others
+            for number, frame in reversed(self._caught.items()):
+                calls.callback(self._handlers[number], number, frame)
