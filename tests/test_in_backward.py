@@ -62,6 +62,36 @@ def test_activation_checkpointing_works_in_both_forms():
         follow_the_oracle("lagged", reentrant=True)
 
 
+def without_gradient(x, w):
+    with torch.no_grad():
+        teacher = w.exp()
+    return x * teacher
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda x, w: x * w.detach(), lambda x, w: x * w.data.sin(), lambda x, w: (x * w.item()).sin(), without_gradient],
+)
+def test_recomputing_from_an_updated_weight_is_refused(use):
+    a, w = nn.Parameter(torch.ones(1)), nn.Parameter(torch.full((1,), 2.0))
+    stepper = fs.Stepper(fs.SGD([a, w], lr=0.5), in_backward=True)
+    with pytest.raises(RuntimeError, match="already updated"):
+        stepper.optimize((checkpoint(lambda x: use(x, w), a, use_reentrant=False) * w).sum())
+    assert (a.item(), type(w)) == (1, nn.Parameter)
+
+
+def test_recomputing_may_ask_an_updated_weight_for_its_dtype_or_shape():
+    a, w = nn.Parameter(torch.ones(1)), nn.Parameter(torch.full((1,), 2.0))
+
+    def square(x):
+        return (x.to(w.dtype).type_as(w).to(w).view(w.shape) + w.new_zeros(w.size()) + torch.zeros_like(w)).square()
+
+    fs.Stepper(fs.SGD([a, w], lr=0.5), in_backward=True).optimize(
+        (checkpoint(square, a, use_reentrant=False) * w).sum()
+    )
+    assert (a.item(), w.item()) == (-1, 1.5)
+
+
 def test_each_gradient_is_freed_before_the_next_layer_gets_its_own():
     model, alive = nn.Sequential(*(nn.Linear(3, 3, bias=False) for _ in range(5))), []
     for p in model.parameters():

@@ -6,10 +6,11 @@ import contextlib
 import functools
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from fusedstep import graph
+from fusedstep import graph, internals
 from fusedstep.parallel import ranks, shards
 from fusedstep.parallel.replicas import Replicas
 from fusedstep.step import replay
@@ -53,22 +54,49 @@ def run(loss: torch.Tensor, members: Sequence[Member], replays: Sequence[Replay]
         if param.requires_grad and not torch.nn.parameter.is_lazy(param)
     ]
     bucket = _Bucket(min(sum(param.nbytes for *_, param in trained) // _BUCKETS, _MOST_BYTES))
+    hooked = trained
     if any("CheckpointFunction" in type(node).__name__ for node in graph.nodes(loss)):
         members[0].engine.warn_once(
             "reentrant",
             "reentrant activation checkpointing hides which gradients are still to come, so in_backward=True updates "
             "after backward and saves no memory; checkpoint with use_reentrant=False",
         )
-        loss.backward()
-        for each in trained:
-            bucket.add(*each)
-        bucket.update()
-        return
+        hooked = []
     with contextlib.ExitStack() as stack:
-        stack.callback(bucket.update)
-        for own, name, param in trained:
+        stack.callback(bucket.close)
+        for own, name, param in hooked:
             stack.enter_context(param.register_post_accumulate_grad_hook(functools.partial(bucket.add, own, name)))
         loss.backward()
+        for own, name, param in trained:
+            if param.grad is not None:
+                bucket.add(own, name, param)
+
+
+class _Updated(torch.nn.Parameter):
+    """A weight's class from its update to the end of backward.
+
+    Autograd notices when it has saved a tensor that has changed since, but not when checkpointing reads one anew.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = torch.nn.Parameter.__torch_function__(func, types, args, kwargs or {})
+        if internals.is_recomputing() and _reads_values(func, args, result):
+            raise RuntimeError(
+                "in_backward=True: activation checkpointing recomputes from a weight that was already updated, as it "
+                "is used there without a gradient. Move that use out of the checkpoint, or use in_backward=False."
+            )
+        return result
+
+
+def _reads_values(func: Any, args: Any, result: object) -> bool:
+    name = getattr(func, "__name__", "")
+    if name.startswith("new_") or name.endswith("_like"):
+        return False
+    if name == "to" or name.endswith("_as"):  # the second argument gives only a dtype or a shape
+        return isinstance(args[0], _Updated)
+    parts = result if isinstance(result, tuple | list) else [result]
+    return name in ("item", "tolist", "numpy", "__float__") or any(isinstance(part, torch.Tensor) for part in parts)
 
 
 class _Bucket:
@@ -78,6 +106,8 @@ class _Bucket:
         self._gradients: dict[Replay, dict[int, torch.Tensor]] = {}
         self._bytes = 0
         self._seen: set[int] = set()
+        self._waiting: list[torch.Tensor] = []
+        self._updated: list[torch.Tensor] = []
 
     def add(self, own: Replay, name: str, param: torch.Tensor) -> None:
         if id(param) in self._seen:
@@ -91,10 +121,20 @@ class _Bucket:
             self._seen.add(id(param))
             self._gradients.setdefault(own, {})[id(param)], param.grad = param.grad, None
             self._bytes += param.nbytes
+            self._waiting.append(param)
             if self._bytes >= self._limit:
-                self.update()
+                self._update()
+                while self._waiting:
+                    if type(updated := self._waiting.pop()) is torch.nn.Parameter:
+                        self._updated.append(updated)
+                        updated.__class__ = _Updated
 
-    def update(self) -> None:
+    def close(self) -> None:
+        for param in self._updated:
+            param.__class__ = torch.nn.Parameter
+        self._update()
+
+    def _update(self) -> None:
         waiting, self._gradients, self._bytes = self._gradients, {}, 0
         for own, gradients in waiting.items():
             replay.run([own], gradients)
