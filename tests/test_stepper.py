@@ -98,6 +98,54 @@ def test_optimizers_clip_apart_and_skip_together(backend, device):
     assert report.seconds > 0
 
 
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("kinds", ["f", "p", "ff", "fp", "pfp"], ids=lambda kinds: f"fused or plain: {kinds}")
+def test_the_steppers_clip_is_one_norm_over_all_optimizers(kinds, accumulate, backend, device):
+    ours = [ones(device=device) for _ in kinds]
+    theirs = [ones(torch.float64) for _ in kinds]
+    optimizers = [
+        fs.SGD([p], lr=0.1, momentum=0.5, backend=backend) if kind == "f" else torch.optim.SGD([p], 0.1, 0.5)
+        for kind, p in zip(kinds, ours, strict=True)
+    ]
+    stepper = fs.Stepper(optimizers, accumulate=accumulate, loss_scale=64, clip=2.0)
+    reference, weights = torch.optim.SGD(theirs, 0.1, 0.5), range(1, accumulate + 1)
+    for size in (10, 0.01):
+        reference.zero_grad()
+        for weight in weights:
+            gradients = size * torch.randn(len(kinds), 4)
+            report = stepper.optimize((torch.stack(ours) * gradients.to(device)).sum(), weight)
+            ((torch.stack(theirs) * gradients).sum() * weight / sum(weights)).backward()
+        norm = torch.nn.utils.clip_grad_norm_(theirs, 2.0).item()
+        reference.step()
+        assert (report.grad_norm, report.clip_factor) == pytest.approx((norm, min(2 / norm, 1)), rel=1e-5)
+        torch.testing.assert_close(torch.stack(ours).cpu().double(), torch.stack(theirs), rtol=0, atol=1e-6)
+
+
+def test_an_optimizers_own_limit_holds_beside_the_steppers():
+    a, b = ones(), ones()
+    stepper = fs.Stepper([fs.SGD([a], lr=1, clip=0.6), fs.SGD([b], lr=1)], clip=fs.clip.GlobalNorm(5))
+    a, b, stepper = copy.deepcopy((a, b, stepper))
+    stepper.optimize(3 * a.sum() + 4 * b.sum())
+    assert [a[0].item(), b[0].item()] == pytest.approx([1 - 0.3, 1 - 2], rel=1e-5)
+
+
+def test_a_loaded_window_is_finished_whole_or_refused():
+    p = ones()
+    saver = fs.Stepper(fs.SGD([p], lr=1), accumulate=4)
+    for factor in (1, 2, 3):
+        saver.optimize(factor * p.sum())
+    for accumulate in (1, 2, 4):
+        q = ones()
+        stepper = fs.Stepper(fs.SGD([q]), accumulate=accumulate)
+        stepper.load_state_dict(saver.state_dict())
+        assert stepper.optimize(6 * q.sum()).applied
+        assert (q == 1 - 3).all()
+    optimizer = fs.SGD([p], lr=5)
+    with pytest.raises(ValueError, match=r"half-filled window.*in_backward"):
+        fs.Stepper(optimizer, in_backward=True).load_state_dict(saver.state_dict())
+    assert optimizer.param_groups[0]["lr"] == 5
+
+
 def test_an_optimizer_without_gradients_holds_nobody_back(recwarn):
     a, b = ones(), ones()
     report = fs.Stepper([fs.SGD([a], lr=1), fs.SGD([b], lr=1)]).optimize(a.sum())
@@ -181,6 +229,9 @@ def test_the_model_names_the_tensors_and_divergence_is_raised_after_the_loggers_
         (lambda o, p: fs.Stepper(o, loss_scale="dynamic"), "dynamic"),
         (lambda o, p: fs.Stepper(o, loss_scale=-1), "-1"),
         (lambda o, p: fs.Stepper(o, loggers=["console"]), "console"),
+        (lambda o, p: fs.Stepper(o, clip=0), "clip limit: 0"),
+        (lambda o, p: fs.Stepper(o, clip=fs.clip.Value(1)), "clip limit"),
+        (lambda o, p: fs.Stepper(o, clip=1, in_backward=True), "global clipping"),
         (lambda o, p: fs.Stepper([]), "at least one"),
         (lambda o, p: fs.Stepper([p]), "Parameter"),
         (lambda o, p: fs.Stepper([o, fs.SGD([p])]), "overlap"),

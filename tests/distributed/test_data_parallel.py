@@ -83,7 +83,7 @@ def train(kind, accumulate):
         ("ddp", 1),
         ("ddp-static", 1),
         ("fsdp", 1),
-        *((kind, 3) for kind in ("ddp", "ddp-unused", "ddp-views", "ddp-fp16", "fsdp", "fsdp-wide")),
+        *((kind, 3) for kind in ("ddp", "ddp-unused", "ddp-static", "ddp-fp16", "fsdp", "fsdp-wide")),
     ],
 )
 def test_ranks_match_one_process_and_send_once_a_window(kind, accumulate):
@@ -232,9 +232,6 @@ def refusals():
 
     with pytest.raises(ValueError, match="DDP"):
         fs.Stepper(fs.SGD(ddp.parameters()), model=ddp.module, in_backward=True)
-    static = DistributedDataParallel(network(), static_graph=True)
-    with pytest.raises(ValueError, match="static_graph"):
-        fs.Stepper(fs.SGD(static.parameters()), model=static, accumulate=2)
     composed = replicate(network())
     with pytest.raises(ValueError, match="replicate"):
         fs.Stepper(fs.SGD(composed.parameters()), model=composed, accumulate=2)

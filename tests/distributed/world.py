@@ -26,11 +26,11 @@ def _main(rank, size, store, function, args):
     dist.destroy_process_group()
 
 
-def on_ranks(size, function, *args):
+def on_ranks(size, function, *args, patience=240):
     with tempfile.TemporaryDirectory() as directory:
         arguments = (size, f"{directory}/store", function, args)
         ranks = torch.multiprocessing.start_processes(_main, arguments, size, join=False, start_method="forkserver")
-        deadline = time.monotonic() + 240
+        deadline = time.monotonic() + patience
         while not ranks.join(timeout=1):
             if time.monotonic() > deadline:
                 for process in ranks.processes:
@@ -73,7 +73,7 @@ class Reference:
         loss = loss_of(self.model, x, y)
         loss.backward()
         self.loss = loss.item()
-        self.grad_norms = [p.grad.norm().item() for p in self.model.parameters()]
+        self.grad_norms = [p.grad.norm().item() for p in self.model.parameters() if p.grad is not None]
         self.grad_norm = nn.utils.clip_grad_norm_(self.model.parameters(), 0.1).item()
         assert self.grad_norm > 0.1
         self.optimizer.step()

@@ -1,11 +1,10 @@
-"""A window under DistributedDataParallel. All that fusedstep knows of DDP's private members is here."""
+"""A window under DistributedDataParallel. What fusedstep knows of DDP's private members is here and in reducer.py."""
 
 from __future__ import annotations
 
 import dataclasses
 import gc
 import sys
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,13 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
-from fusedstep import devices, graph, internals
+from fusedstep import devices
 from fusedstep.parallel import ranks
+from fusedstep.parallel.reducer import Reducer
 from fusedstep.parallel.replicas import Joined, Replicas, Tally, as_gradient_of
-
-_holding: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
-"""The wrappers whose traffic is held back, each with a token of the Stepper that does so."""
 
 
 def find(model: nn.Module, accumulate: int) -> Replicas | None:
@@ -35,147 +33,97 @@ def find(model: nn.Module, accumulate: int) -> Replicas | None:
     return _Ddp(wrapped, accumulate > 1) if wrapped else None
 
 
-def _keep_local(ddp: Any, *_: object) -> None:
-    """Before each forward, whatever the user has done to the flags: neither it nor its backward sends."""
-    if ddp in _holding:
-        ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False
-
-
-def _release(ddp: Any, token: object | None = None) -> None:
-    if ddp in _holding and token in (None, _holding[ddp]):
-        del _holding[ddp]
-        ddp.require_backward_grad_sync = ddp.require_forward_param_sync = True
-
-
 class _Ddp(Replicas):
     name = "DDP"
 
     def __init__(self, modules: list[Any], accumulates: bool) -> None:
-        self._modules, self._accumulates = modules, accumulates
+        self._modules, self._reducers = modules, list(map(Reducer, modules))
         self.groups = [modules[0].process_group]
-        tables = [m for ddp in modules for m in ddp.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-        self._sparse = {id(table.weight) for table in tables if table.sparse}
-        if accumulates and any(ddp.static_graph for ddp in modules):
-            raise ValueError("DDP's static_graph=True does not work with accumulate > 1")
-        for ddp in modules:
-            _release(ddp)
-            if accumulates:
-                _holding[ddp] = token = object()
-                weakref.finalize(self, _release, ddp, token)
-                _keep_local(ddp)
-                if _keep_local not in ddp._forward_pre_hooks.values():
-                    ddp.register_forward_pre_hook(_keep_local)
+        self._holds = False
+        self._told: devices.Readback | None = None  # the last window's count of ranks that reset a reducer
+        if accumulates or not self.sends_in_backward():
+            self._hold()
 
-    def can_send_in_backward(self) -> bool:
-        return not self._accumulates and all(ddp.require_backward_grad_sync for ddp in self._modules)
+    def _hold(self) -> None:
+        for reducer in () if self._holds else self._reducers:
+            reducer.hold()
+        self._holds = True
+
+    def sends_in_backward(self) -> bool:
+        if any(reducer.is_held for reducer in self._reducers):  # perhaps by another Stepper, which accumulates
+            self._hold()
+        return not self._holds
+
+    def mute(self, param: torch.Tensor) -> RemovableHandle | None:
+        if not all(reducer.may_lack_gradient(param) for reducer in self._reducers):
+            return super().mute(param)
+
+        def drop(_: object) -> Any:  # zeros would count as a use
+            for reducer in self._reducers:
+                reducer.note_dropped(param)
+            return (None,)
+
+        handle: RemovableHandle = torch.autograd.graph.get_gradient_edge(param).node.register_prehook(drop)
+        return handle
+
+    def settle(self) -> None:
+        for reducer in self._reducers:
+            reducer.sort_buckets()
 
     def join(self, tally: Tally, params: Sequence[torch.Tensor], present: Sequence[bool]) -> Joined:
         if any(ddp._join_config.enable for ddp in self._modules):
             raise RuntimeError(
                 "DDP's join() is not supported: a rank that has joined would miss the Stepper's all-reduce"
             )
+        self.settle()  # the user's own backward may have sent the first gradients
         return super().join(tally, params, present)
 
-    def backward_and_send(self, loss: torch.Tensor, backward: Callable[[], None], joined: Joined) -> Joined:
+    def backward_and_send(self, loss: torch.Tensor, backward: Callable[[torch.Tensor], None], joined: Joined) -> Joined:
         """If it raises on one rank, that one still sends what the others wait for, and all drop the micro-batch."""
-        before = {param: _mark(param) for ddp in self._modules for param in _trained(ddp)}
-        for ddp in self._modules:
-            if ddp.find_unused_parameters and not ddp.static_graph:  # a later forward has named other parameters
-                ddp.reducer.prepare_for_backward([loss])
+        for reducer in self._reducers:
+            loss = reducer.with_gradients_at_hand(loss)
+        for reducer in self._reducers:
+            reducer.arm(loss)
         try:
-            backward()
+            backward(loss)
+            if False in [reducer.end() for reducer in self._reducers]:
+                raise RuntimeError(
+                    "some of DDP's parameters got no gradient, so none was reduced: "
+                    "pass find_unused_parameters=True, and not static_graph=True, if the used ones change"
+                )
         except Exception:
-            is_stuck = False in [self._finish(ddp, loss, before) for ddp in self._modules]
-            if self._tell(joined, has_failed=True, is_stuck=is_stuck)[1] == self.groups[0].size():
-                for ddp in self._modules:
-                    ddp.reducer._reset_state()
+            was_reset = False in [reducer.finish(loss) for reducer in self._reducers]
+            self._conclude(joined, has_failed=True, was_reset=was_reset)
             raise
-        return self._confirmed(joined)
-
-    def _finish(self, ddp: Any, loss: torch.Tensor, before: Mapping[torch.Tensor, object]) -> bool:
-        """Shows the reducer the gradients that a failed backward missed. False if none is left to end its work with."""
-        missing = [param for param in _trained(ddp) if _mark(param) == before[param]]
-        if len(missing) == len(_trained(ddp)):
-            self._send_as_they_are(ddp)
-            return True
-        if ddp.find_unused_parameters or ddp.static_graph:  # it has dealt with the unused ones
-            used = {id(getattr(node, "variable", None)) for node in graph.nodes(loss)}
-            missing = [param for param in missing if id(param) in used]
-        if missing:
-            self._nothing(missing).backward()
-        return bool(missing)
-
-    def _tell(self, joined: Joined, has_failed: bool = False, is_stuck: bool = False) -> torch.Tensor:
-        message = joined.share.new_full((2,), has_failed)
-        message[1] = is_stuck
-        dist.all_reduce(message, group=self.groups[0])
-        return message
-
-    def _confirmed(self, joined: Joined) -> Joined:
-        return dataclasses.replace(joined, share=joined.share * (self._tell(joined)[0] == 0))
-
-    def _catch_up(self) -> None:
-        for ddp in () if self._accumulates else self._modules:
-            ddp.reducer._rebuild_buckets()
-            if ddp.will_sync_module_buffers():
-                ddp._sync_buffers()
+        return self._conclude(joined)
 
     def _reduce(
         self, params: Sequence[torch.Tensor], gradients: Mapping[int, torch.Tensor | None], joined: Joined
     ) -> Joined:
+        self.sends_in_backward()
         for param in params:
             if (gradient := gradients.get(id(param))) is not None:
                 param.grad = as_gradient_of(param, gradient)
-        for ddp in self._modules:
-            self._send_as_they_are(ddp)
-            ddp.require_forward_param_sync = True
-            if self._accumulates:  # what the next forward would do, done now that all ranks are here
-                ddp.reducer._rebuild_buckets()
-                if ddp.will_sync_module_buffers():
-                    ddp._sync_buffers()
-                _keep_local(ddp)
-        return joined if self._accumulates else self._confirmed(joined)
+        try:
+            was_reset = False in [reducer.send() for reducer in self._reducers]
+        except BaseException:
+            for reducer in self._reducers:
+                reducer.reset()
+            raise
+        return self._conclude(joined, was_reset=was_reset)
 
-    def _send_as_they_are(self, ddp: Any) -> None:
-        """A backward that adds nothing, but fires DDP's hooks, its compression among them."""
-        nothing = self._nothing(_trained(ddp))
-        ddp.reducer.prepare_for_forward()
-        ddp.reducer.prepare_for_backward([nothing] if ddp.find_unused_parameters and not ddp.static_graph else [])
-        nothing.backward()
-        if ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued:
-            ddp._static_graph_delay_allreduce_enqueued = True
-            ddp.reducer._delay_all_reduce()
-
-    def _nothing(self, params: list[torch.Tensor]) -> torch.Tensor:
-        for param in params:
-            if param.grad is None:
-                param.grad = as_gradient_of(param, self._zeros(param))
-        with devices.outside_autograd(), torch.enable_grad():
-            nothing: torch.Tensor = _Nothing.apply(*params)
-        return nothing
-
-    def _zeros(self, param: torch.Tensor) -> torch.Tensor:
-        if id(param) not in self._sparse:
-            return torch.zeros_like(param)
-        no_rows = param.new_zeros(1, 0, dtype=torch.int64), param.new_zeros(0, *param.shape[1:])
-        return torch.sparse_coo_tensor(*no_rows, param.shape, check_invariants=False)
-
-
-def _trained(ddp: Any) -> list[torch.Tensor]:
-    return [param for param in ddp._module_parameters if param.requires_grad]
-
-
-def _mark(param: torch.Tensor) -> object:
-    """It changes when backward reaches the parameter."""
-    return None if param.grad is None else (id(param.grad), internals.version(param.grad))
-
-
-class _Nothing(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *params: torch.Tensor) -> torch.Tensor:
-        ctx.count = len(params)
-        return params[0].new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, *_: torch.Tensor) -> tuple[None, ...]:
-        return (None,) * int(ctx.count)
+    def _conclude(self, joined: Joined, has_failed: bool = False, was_reset: bool = False) -> Joined:
+        """Where backward sends, the ranks tell each other how it ended. No rank waits for the device to read that."""
+        if not self._holds:
+            message = joined.share.new_full((2,), has_failed)
+            message[1:].fill_(was_reset)
+            dist.all_reduce(message, group=self.groups[0])
+            joined = dataclasses.replace(joined, share=joined.share * (message[0] == 0))
+            told: devices.Readback | None = devices.Readback(message[1:])
+            if not devices.is_host(message.device):
+                told, self._told = self._told, told
+            for reducer in self._reducers if told is not None and told.result()[0] else ():
+                reducer.reset()  # a rank has reset its own, and would sort its buckets alone
+        for reducer in self._reducers:
+            reducer.prepare_forward()
+        return joined

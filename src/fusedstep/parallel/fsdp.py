@@ -6,12 +6,12 @@ All that fusedstep knows of its private members is here.
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from fusedstep.parallel import shards
 from fusedstep.parallel.replicas import Joined, Replicas, as_gradient_of
@@ -46,12 +46,9 @@ def _units(module: Any) -> list[Any]:
     return [unit for unit in units if unit is not None]
 
 
-def _set_sync(modules: Sequence[Any], on: bool) -> None:
-    for module in modules:
-        module.set_requires_gradient_sync(on, recurse=False)
-
-
 class _Fsdp(Replicas):
+    """Between the Stepper's backwards FSDP2 sends as usual, as `zero_grad` reaches only what it has reduced."""
+
     name = "FSDP2"
 
     def __init__(self, modules: list[Any], accumulates: bool) -> None:
@@ -62,8 +59,7 @@ class _Fsdp(Replicas):
         self.computes_in_half = any(unit.mp_policy.param_dtype is torch.float16 for unit in units)
         mesh = max((unit.mesh_info.mesh for unit in units), key=lambda mesh: mesh.size())
         self.groups = [mesh.get_group(dim) for dim in range(mesh.ndim)]
-        _set_sync(modules, not accumulates)
-        weakref.finalize(self, _set_sync, modules, True)
+        self._look_up()
 
     def _look_up(self) -> None:
         """Loading or moving the model replaces its sharded parameters."""
@@ -73,17 +69,36 @@ class _Fsdp(Replicas):
         managed = self._managed.get(id(param))
         return param if managed is None else getattr(managed, "_unsharded_param", None)
 
+    def sums_whole(self, param: torch.Tensor) -> bool:
+        self._look_up()
+        return id(param) in self._managed
+
+    def _local(self, param: torch.Tensor) -> torch.Tensor | None:
+        # With a `reduce_dtype`, FSDP2 keeps the gradient apart.
+        apart = getattr(self._managed.get(id(param)), "unsharded_accumulated_grad", None)
+        return getattr(self.holder(param), "grad", None) if apart is None else apart
+
+    def find(self, params: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        return super().find(params) | self.peek(params)
+
     def peek(self, params: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
         self._look_up()
-        found = {}
+        return {id(param): gradient for param in params if (gradient := self._local(param)) is not None}
+
+    def collect(self, params: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        found = self.peek(params)
         for param in params:
-            # With a `reduce_dtype`, FSDP2 keeps the gradient apart.
-            apart = getattr(self._managed.get(id(param)), "unsharded_accumulated_grad", None)
-            if (gradient := getattr(self.holder(param), "grad", None) if apart is None else apart) is not None:
-                found[id(param)] = gradient
+            if param.grad is not None and (managed := self._managed.get(id(param))) is not None:
+                if managed.is_dtensor:
+                    raise RuntimeError(
+                        "a gradient that FSDP2 has reduced cannot join a window under tensor parallelism: "
+                        "make it with the Stepper's backward(), or drop it with zero_grad()"
+                    )
+                found[id(param)] = shards.whole(param.grad.to(managed.device)) + found.get(id(param), 0)
         return found
 
     def clear(self, params: Sequence[torch.Tensor]) -> None:
+        self._look_up()
         for param in params:
             param.grad = None
             if (managed := self._managed.get(id(param))) is not None:
@@ -91,26 +106,56 @@ class _Fsdp(Replicas):
             if (holder := self.holder(param)) is not None:
                 holder.grad = None
 
+    def watch(self, param: torch.Tensor, hook: Callable[[Any], None]) -> tuple[object, RemovableHandle] | None:
+        if (holder := self.holder(param)) is param:
+            return super().watch(param, hook)
+        # It has no memory between backwards, so autograd would refuse to find its node.
+        return (holder, holder.register_hook(hook)) if holder is not None and holder.requires_grad else None
+
     def recover(self) -> None:
         for module, state in zip(self._modules, self._states, strict=True):
-            if state._is_root and hasattr(module, "reset_iter_state"):  # torch 2.11 has none
+            if state._is_root and hasattr(module, "reset_iter_state"):
                 module.reset_iter_state()
+            elif state._is_root:  # torch 2.11
+                self._set_sync(False)
+                state._root_post_backward_final_callback()
+        self.drop_copies()
+        self._set_sync(True)
 
-    def hold_back(self) -> None:
-        _set_sync(self._modules, False)
+    def hold_back(self, on: bool) -> None:
+        self._set_sync(not on)
 
-    def can_send_in_backward(self) -> bool:
+    def mend(self) -> bool:
+        if not any(state._state_ctx.post_backward_final_callback_queued for state in self._states):
+            return False
+        self.recover()
+        for managed in (managed for unit in self._units for managed in unit.fsdp_params):
+            managed.unsharded_accumulated_grad = None
+            if hasattr(managed, "_unsharded_param"):
+                managed._unsharded_param.grad = None
+        return True
+
+    def _set_sync(self, on: bool) -> None:
+        for module in self._modules:
+            # FSDP2 would look for the held gradient of a module that has never run, and raise.
+            has_run = all(hasattr(unit.fsdp_params[0], "_unsharded_param") for unit in _units(module))
+            module.set_requires_gradient_sync(on or not has_run, recurse=False)
+
+    def drop_copies(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def sends_in_backward(self) -> bool:
         return not self._accumulates
 
-    def backward_and_send(self, loss: torch.Tensor, backward: Callable[[], None], joined: Joined) -> Joined:
-        _set_sync(self._modules, True)
-        backward()
+    def backward_and_send(self, loss: torch.Tensor, backward: Callable[[torch.Tensor], None], joined: Joined) -> Joined:
+        self.hold_back(False)
+        backward(loss)
         return joined
 
     def _reduce(
         self, params: Sequence[torch.Tensor], gradients: Mapping[int, torch.Tensor | None], joined: Joined
     ) -> Joined:
-        self._look_up()
         if any(id(param) in gradients and self.holder(param) is None for param in params):
             self._make_holders()
         for param in params:
@@ -121,16 +166,17 @@ class _Fsdp(Replicas):
                     managed.unsharded_accumulated_grad = gradient.to(holder.device, managed.reduce_dtype)
                 else:
                     holder.grad = as_gradient_of(holder, gradient)
-        _set_sync(self._modules, True)
-        for state in self._states:
+        self._set_sync(True)
+        for module, state in zip(self._modules, self._states, strict=True):
             if state._is_root:
+                module.set_is_last_backward(True)
                 state._root_post_backward_final_callback()
-        _set_sync(self._modules, not self._accumulates)
         return joined
 
     def _make_holders(self) -> None:
         """For a window that was loaded: a module has its whole parameters only once it has run."""
-        self._states[0]._lazy_init()
+        for state in self._states:
+            state._lazy_init()
         for module in self._modules:
             module.unshard()
             module.reshard()

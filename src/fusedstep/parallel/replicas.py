@@ -14,10 +14,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.utils.hooks import RemovableHandle
 
 from fusedstep import devices
 from fusedstep.parallel import ranks, shards
@@ -43,16 +45,54 @@ class Holders:
     def holder(self, param: torch.Tensor) -> torch.Tensor | None:
         return param
 
-    def peek(self, params: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
-        """The gradients that are there, by their parameter's `id`."""
+    def sums_whole(self, param: torch.Tensor) -> bool:
+        """Whether the parameter is a shard, and its local gradient is not."""
+        return False
+
+    def find(self, params: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """The gradients that are there, local or reduced, by their parameter's `id`."""
         return {id(param): gradient for param in params if (gradient := param.grad) is not None}
+
+    def peek(self, params: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Only the local ones."""
+        return self.find(params)
+
+    def collect(self, params: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """All, as local ones: what FSDP2 has reduced is made whole again."""
+        return self.find(params)
 
     def clear(self, params: Sequence[torch.Tensor]) -> None:
         for param in params:
             param.grad = None
 
+    def watch(self, param: torch.Tensor, hook: Callable[[Any], None]) -> tuple[object, RemovableHandle] | None:
+        """Has `hook` called before a backward adds to the gradient. Keep the result for as long as that is wanted."""
+        node = torch.autograd.graph.get_gradient_edge(param).node
+        return node, node.register_prehook(hook)
+
+    def mute(self, param: torch.Tensor) -> RemovableHandle | None:
+        """Until the handle is removed, backward gives the parameter zeros."""
+        holder = self.holder(param)
+        if holder is None or not holder.requires_grad:
+            return None
+        handle: RemovableHandle = holder.register_hook(lambda g: None if g is None else g.clone().zero_())
+        return handle
+
+    def mend(self) -> bool:
+        """Recovers from a backward of the user's own that raised, if need be. Forwards since then are of no use."""
+        return False
+
+    def settle(self) -> None:
+        """After another Stepper's backward: does now whatever would replace the gradients that it has left."""
+
     def recover(self) -> None:
         """After a backward that raised."""
+
+    def hold_back(self, on: bool) -> None:
+        """While it is on, a backward leaves its gradients local."""
+
+    def drop_copies(self) -> None:
+        """A forward with no backward leaves whole copies of sharded weights, which would not follow an update."""
 
 
 class Replicas(Holders):
@@ -60,18 +100,19 @@ class Replicas(Holders):
     computes_in_half = False  # though the parameters that the optimizer sees may be fp32
     groups: list[dist.ProcessGroup]
 
-    def hold_back(self) -> None:
-        """Call this before a backward that must leave its gradients local."""
+    @property
+    def place(self) -> list[int]:
+        """This rank's number among those that share a window, and how many they are."""
+        rank, size = 0, 1
+        for group in self.groups:
+            rank, size = rank * group.size() + group.rank(), size * group.size()
+        return [rank, size]
 
-    def can_send_in_backward(self) -> bool:
+    def sends_in_backward(self) -> bool:
         raise NotImplementedError
 
-    def backward_and_send(self, loss: torch.Tensor, backward: Callable[[], None], joined: Joined) -> Joined:
-        """`backward` differentiates `loss`."""
+    def backward_and_send(self, loss: torch.Tensor, backward: Callable[[torch.Tensor], None], joined: Joined) -> Joined:
         raise NotImplementedError
-
-    def _catch_up(self) -> None:
-        """Stands in for the forward that a rank with an empty window did not run."""
 
     def _reduce(
         self, params: Sequence[torch.Tensor], gradients: Mapping[int, torch.Tensor | None], joined: Joined
@@ -92,12 +133,11 @@ class Replicas(Holders):
 
     def send(self, tally: Tally, params: Sequence[torch.Tensor], sums: Mapping[int, torch.Tensor]) -> Joined | None:
         """Reduces a window. None if all ranks' are empty."""
-        if not tally[-1]:
-            self._catch_up()
         present = [id(param) in sums for param in params]
         joined = self.join(tally, params, present)
         if not tally[-1] and joined.count == 0:
             return None
+        self.clear(params)
         wanted = [param.requires_grad or here for param, here in zip(params, present, strict=True)]
         anywhere = present if present == wanted else joined.present.tolist()  # only reading them waits for the device
         gradients = {

@@ -103,11 +103,16 @@ class Members:
         if len(self.all) > 1:
             self.check_disjoint()
         replays = self.begin(scaling)
+        if given is None and self._plain:  # a plain optimizer's hook may set or clear `.grad`
+            given = {id(param): param.grad for param in self.params() if param.grad is not None}
 
         def update_plain_ones() -> None:
+            records = [engine.store.progress for engine in self._engines]
             for member, own in zip(self.all, replays, strict=True):
                 if not member.is_fused and (factor := own.read_factor()) is not None:
-                    plain.update(member.optimizer, member.roster().params, given, factor)
+                    plain.update(member.optimizer, member.roster().params, given or {}, factor)
+            if not all(map(is_, records, (engine.store.progress for engine in self._engines))):
+                raise RuntimeError("a plain optimizer's hook has loaded a checkpoint in the middle of the step")
 
         replay.run(replays, given, update_plain_ones if self._plain else None)
         return replay.finish(replays)

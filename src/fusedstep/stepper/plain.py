@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -10,21 +10,23 @@ from fusedstep.compiler.formats import floats
 from fusedstep.compiler.rule import Rule
 from fusedstep.options import GroupOptions, Settings
 from fusedstep.step.groups import Groups
-from fusedstep.step.replay import Engine, Given
+from fusedstep.step.replay import Engine
 
 
 def engine() -> Engine:
     return Engine(Settings(), Groups(lambda group: GroupOptions(Rule()), lambda group: float(group.get("lr") or 0)))
 
 
-def update(optimizer: torch.optim.Optimizer, params: Sequence[torch.Tensor], given: Given, factor: float) -> None:
+def update(
+    optimizer: torch.optim.Optimizer, params: Sequence[torch.Tensor], given: Mapping[int, torch.Tensor], factor: float
+) -> None:
     """Steps on the gradients times `factor`, and leaves `.grad` as it was."""
     originals = [param.grad for param in params]
     try:
         for param, original in zip(params, originals, strict=True):
-            gradient = original if given is None else given.get(id(param))
+            gradient = given.get(id(param))
             # Into a new tensor: two gradients may share a buffer, and the optimizer may keep what it is given.
-            if gradient is not None and (factor != 1 or given is not None):
+            if gradient is not None and (factor != 1 or gradient is not original):
                 gradient = gradient.to(floats.arithmetic(gradient.dtype)) * factor
             param.grad = None if gradient is None else gradient.to(getattr(param, "grad_dtype", None) or param.dtype)
         optimizer.step()

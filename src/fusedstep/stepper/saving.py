@@ -14,6 +14,7 @@ from fusedstep.compiler.formats import floats
 from fusedstep.loss_scale import ScaleState
 from fusedstep.optimizer import Optimizer, prepare_loading
 from fusedstep.parallel import shards
+from fusedstep.parallel.replicas import Replicas
 from fusedstep.state import checkpoint, progress
 from fusedstep.step.groups import Roster
 from fusedstep.stepper.members import Member, Members
@@ -28,7 +29,7 @@ def _named(members: Members) -> dict[str, torch.Tensor]:
     return {f"{key}/{name}": param for key, roster in rosters.items() for name, param in roster.by_name.items()}
 
 
-def save(members: Members, scaler: Scaler, window: Window, totals: Totals) -> dict[str, Any]:
+def save(members: Members, scaler: Scaler, window: Window, totals: Totals, replicas: Replicas | None) -> dict[str, Any]:
     def one(member: Member) -> dict[str, Any]:
         if member.is_fused:
             return member.optimizer.state_dict()
@@ -48,6 +49,7 @@ def save(members: Members, scaler: Scaler, window: Window, totals: Totals) -> di
             "scale": carried,
             "names": list(sums),
             "sums": sums,
+            **({"rank": replicas.place} if replicas and window.count else {}),
         },
     }
 
@@ -60,15 +62,19 @@ def _fields(saved: Any, what: str, keys: set[str]) -> Mapping[str, Any]:
     return saved
 
 
-def load(members: Members, scaler: Scaler, saved: Any) -> tuple[Window, Totals]:
-    """Loads the optimizers and the scale, all or none, and returns the window."""
+def load(
+    members: Members, scaler: Scaler, saved: Any, replicas: Replicas | None, obstacle: str | None
+) -> tuple[Window, Totals]:
+    """Loads the optimizers and the scale, all or none, and returns the window. An `obstacle` rules out a begun one."""
     if isinstance(saved, Mapping) and "version" in saved:
         progress.check_version(saved["version"], "the Stepper's checkpoint")
     saved = _fields(saved, "the Stepper's checkpoint", {"version", "optimizers", "loss_scale", "window"})
     scale = saved["loss_scale"]
     if scale is not None:
         scale = ScaleState(**_fields(scale, "the loss scale", {f.name for f in dataclasses.fields(ScaleState)}))
-    window, totals = _window(members, saved["window"])
+    window, totals = _window(members, saved["window"], replicas)
+    if window.count and obstacle:
+        raise _unfinishable(obstacle)
     carried = checks.number("loss scale of the window", saved["window"]["scale"], above=True)
     optimizers = _fields(saved["optimizers"], "the checkpoint's 'optimizers'", set(map(str, members.by_key)))
 
@@ -111,7 +117,21 @@ def _load_plain(plain: list[tuple[Member, Any, progress.Progress]]) -> None:
         member.engine.store.replace(record=record)
 
 
-def _window(members: Members, saved: Any) -> tuple[Window, Totals]:
+def _unfinishable(why: str) -> ValueError:
+    return ValueError(
+        f"the checkpoint has a half-filled window, which this Stepper cannot finish: {why}. "
+        "Load it into a Stepper like the one that saved it, and flush() before saving again."
+    )
+
+
+def _window(members: Members, saved: Any, replicas: Replicas | None) -> tuple[Window, Totals]:
+    if isinstance(saved, Mapping) and "rank" in saved:
+        saved, here = dict(saved), replicas.place if replicas else [0, 1]
+        there = saved.pop("rank")
+        if not isinstance(there, list | tuple) or list(map(type, there)) != [int, int]:
+            raise ValueError("the window's 'rank' must be two integers")
+        if list(there) != here:
+            raise _unfinishable("it is the part of rank {} of {}, and this is rank {} of {}".format(*there, *here))
     saved = _fields(saved, "the window", {"count", "weight", "loss_sum", "loss_weight", "scale", "names", "sums"})
     window = Window(checks.integer("count of micro-batches", saved["count"]), checks.number("weight", saved["weight"]))
     window.loss_weight = checks.number("loss_weight", saved["loss_weight"], high=window.weight)
@@ -130,6 +150,9 @@ def _window(members: Members, saved: Any) -> tuple[Window, Totals]:
         is_number = isinstance(total, torch.Tensor) and not total.is_meta and total.dtype.to_real() in floats.DTYPES
         if not is_number or total.shape != param.shape or total.is_complex() != param.is_complex():
             raise ValueError(f"the window's gradient for {name} is no floating-point tensor of {list(param.shape)}")
+        is_placed_alike = shards.placing(total) == shards.placing(param)
+        if is_placed_alike == bool(replicas and replicas.sums_whole(param)):
+            raise _unfinishable(f"the gradient for {name} is sharded in another way, as with and without model=")
         device = shards.local(param).device
         totals[id(param)] = total.detach().to(device, floats.arithmetic(total.dtype), copy=True)
     return window, totals

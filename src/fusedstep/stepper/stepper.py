@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
@@ -32,6 +33,8 @@ from fusedstep.stepper.sums import Sums
 from fusedstep.stepper.window import Window
 
 _dtype = attrgetter("dtype")
+_CLOSED = "the last backward closed the window: call step() first, or raise `accumulate`"
+_STEPPING = "the Stepper is in the middle of a step: a plain optimizer's hook cannot use it, so do that after step()"
 
 
 class Stepper:
@@ -86,9 +89,10 @@ class Stepper:
 
         self._lock = threading.RLock()
         self._sums = Sums(self._members.all[0].engine.settings.backend)
-        self._strays = Strays()
+        self._strays = Strays(self._holders, self._members.all[0].engine.warn_once)
         self._watching: list[Any] = []  # hooks that notice a backward of the user's own while gradients are held
         self._params: list[torch.Tensor] = []
+        self._is_stepping = False
         self._look()
         self._open(Window())
         self._own_attributes = {*vars(self), "_own_attributes"} - before  # the others are a subclass's
@@ -115,11 +119,14 @@ class Stepper:
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss to differentiate."""
-        self._look()
-        self._notice_dtypes()
-        self._strays.drop_foreign()
-        self._strays.are_expected = True
-        return self._scaler.apply(loss)
+        with self._lock:
+            self._look()
+            self._notice_dtypes()
+            self._strays.drop_foreign()
+            self._strays.are_expected = True
+            if self._replicas:
+                self._replicas.hold_back(self._accumulate > 1)
+            return self._scaler.apply(loss)
 
     @internals.uncompiled
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor = 1) -> None:
@@ -127,20 +134,22 @@ class Stepper:
         with self._lock:
             weight = self._admit(weight)
             _check_loss(loss, weight)
-            self._meet_strays(drops_foreign=True)
+            across = self._replicas if self._replicas and self._replicas.sends_in_backward() else None
+            if across and self._window.weight:
+                raise RuntimeError(_CLOSED)
+            if self._replicas and self._replicas.mend():
+                raise RuntimeError("an earlier backward raised, and FSDP2 had not recovered: compute the loss again")
+            has_strays = self._strays.meet(drops_foreign=True)
             with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
                 scaled = self._scaler.apply(loss)
                 if self._in_backward:
                     self._members.as_step(lambda: self._update_in_backward(scaled, loss, weight))
-                elif (
-                    self._replicas
-                    and loss.requires_grad
-                    and not self._window.count
-                    and self._replicas.can_send_in_backward()
-                ):
-                    self._backward_across_ranks(self._replicas, scaled, loss, weight)
+                elif across and loss.requires_grad:
+                    self._backward_across_ranks(across, scaled, loss, weight, has_strays)
                 else:
                     self._backward_here(scaled, loss, weight)
+            if not self._steps_at_once and self._window.held is not None:
+                self._watch()
 
     @internals.uncompiled
     def apply_gradients(
@@ -156,10 +165,11 @@ class Stepper:
             given = read_pairs(pairs, dict.fromkeys(map(id, self._params)))
             window.extras.update(extras or {})
             if self._accumulate == 1 and not (self._replicas or window.count):
-                return self._step(given if weight else {}, 1.0 if weight else 0.0)
+                return self._step((given, 1.0) if weight else ({}, 0.0))
             with Uninterrupted():
                 self._sums.add(given, weight)
                 window.add(None, weight)
+                window.has_pairs = True
             self._strays.are_expected = False
             return self.step() if window.count >= self._accumulate else None
 
@@ -168,18 +178,16 @@ class Stepper:
         """Closes the window: one update from all that it holds. It also clears the gradients."""
         with self._lock:
             window = self._window
-            if self._done is not None or (window.held and not self._sums.totals):
-                return self._step(None, 1.0)
-            if window.joined is None:
+            if self._is_stepping:
+                raise RuntimeError(_STEPPING)
+            if self._done is None and window.joined is None and not (window.held and not self._sums.totals):
                 self._gather()
-            if window.joined is not None or not window.count:
-                return self._step(None, 1.0)
-            return self._step(self._sums.totals, window.weight)
+            return self._step()
 
     def flush(self) -> StepReport | None:
         """Closes a short window, if there is one. With several ranks, all must call it."""
         with self._lock:
-            if self._replicas and self._window.joined is None:
+            if self._replicas and self._window.joined is None and not self._is_stepping:
                 self._gather(alone=False)
             report = self.step() if self._window.count or self._window.joined else None
             self._reporter.log(wait=True)
@@ -190,14 +198,15 @@ class Stepper:
         """The optimizers, the loss scale and a half-filled window."""
         with self._lock:
             self._admit(1)
-            return saving.save(self._members, self._scaler, self._window, self._sums.totals)
+            return saving.save(self._members, self._scaler, self._window, self._sums.totals, self._replicas)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint. One that does not fit is refused, with nothing changed."""
         with self._lock, Uninterrupted():
+            if self._is_stepping:
+                raise RuntimeError(_STEPPING)
             self._look()
-            window, totals = saving.load(self._members, self._scaler, state_dict)
-            self._holders.peek(self._params)
+            window, totals = saving.load(self._members, self._scaler, state_dict, self._replicas, self._obstacle())
             self._holders.clear(self._params)
             self._open(window, totals)
 
@@ -255,12 +264,22 @@ class Stepper:
             backward_mode.check(self._members.all, self._accumulate, self._replicas, has_model, clips)
             self._members.check_disjoint()
 
+    def _obstacle(self) -> str | None:
+        """Why this Stepper could not go on with a half-filled window."""
+        if self._in_backward:
+            return "in_backward=True keeps no sums"
+        if self._replicas and self._replicas.sends_in_backward():
+            return f"with accumulate=1, {self._replicas.name} sends each backward's gradients at once"
+        return None
+
     def _admit(self, weight: float | torch.Tensor) -> float:
         """Makes room for another micro-batch."""
         graphs.refuse_stepper()
         weight, engine = checks.number("weight", weight), self._members.all[0].engine
+        if self._is_stepping:
+            raise RuntimeError(_STEPPING)
         if self._window.joined is not None or self._done is not None:
-            raise RuntimeError("the last backward closed the window: call step() first, or raise `accumulate`")
+            raise RuntimeError(_CLOSED)
         if weight != 1 and self._model is None and ranks.are_several() and engine.settings.norm_group is None:
             engine.warn_once("weights", "micro-batch weights are summed over ranks only with Stepper(model=...)")
         self._look()
@@ -273,25 +292,9 @@ class Stepper:
             has_half = torch.float16 in map(_dtype, self._params)
             self._scaler.notice(has_half or bool(self._replicas and self._replicas.computes_in_half))
 
-    def _meet_strays(self, drops_foreign: bool) -> bool:
-        """Whether `.grad` has gradients that this Stepper did not put there, but that will count."""
-        if not self._holders.peek(self._params):
-            return False
-        if drops_foreign:
-            self._strays.drop_foreign()
-        if not self._holders.peek(self._params):
-            return False
-        if self._strays.has_foreign or (drops_foreign and not self._strays.are_expected):
-            self._members.all[0].engine.warn_once(
-                "strays",
-                "the Stepper found gradients in .grad that it did not make, and counts them. If they are another "
-                "loss's, call zero_grad() first. If they are meant to count, make them from stepper.scale(loss).",
-            )
-        return True
-
     def _fold(self, weight: float) -> None:
         """Takes what is in `.grad` into the sums."""
-        self._sums.add(self._holders.peek(self._params), weight)
+        self._sums.add(self._holders.collect(self._params), weight)
         self._holders.clear(self._params)
         self._strays.reset()
 
@@ -300,7 +303,14 @@ class Stepper:
             with Uninterrupted():
                 are_expected = self._strays.are_expected
                 self._fold(self._window.held)
-                self._window.held, self._strays.are_expected = None, are_expected
+                # Gradients that were sent are the same on all ranks, so sending them again does not change them.
+                self._window.held, self._window.joined, self._strays.are_expected = None, None, are_expected
+
+    def _watch(self) -> None:
+        """A further backward would add to the held gradients, so they are taken away just before it does."""
+        self._stop_watching()
+        found = (self._holders.watch(param, self._fold_held) for param in self._params if _is_trained(param))
+        self._watching = [watch for watch in found if watch is not None]
 
     def _stop_watching(self) -> None:
         while self._watching:
@@ -310,24 +320,25 @@ class Stepper:
         """A micro-batch of weight 0 is differentiated too, as other ranks may wait for it, but it gives zeros."""
         self._stop_watching()
         if weight:
-            return self._strays.during(scaled.backward)
+            self._strays.during(scaled.backward)
+            return
         with contextlib.ExitStack() as hooks:
-            for holder in map(self._holders.holder, self._params):
-                if holder is not None and holder.requires_grad:
-                    hooks.enter_context(holder.register_hook(lambda gradient: gradient.clone().zero_()))
+            for param in filter(_is_trained, self._params):
+                if (handle := self._holders.mute(param)) is not None:
+                    hooks.enter_context(handle)
             if scaled.requires_grad:
                 self._strays.during(scaled.backward)
 
     def _drop_failed_backward(self) -> None:
         """Half a backward is of no use."""
         self._holders.recover()
-        self._holders.peek(self._params)
         self._holders.clear(self._params)
+        self._strays.reset()
 
     def _backward_here(self, scaled: torch.Tensor, loss: torch.Tensor, weight: float) -> None:
         window, keeps = self._window, self._accumulate == 1 and not self._replicas
         if self._replicas:
-            self._replicas.hold_back()
+            self._replicas.hold_back(True)
         try:
             self._differentiate(scaled, weight)
             with Uninterrupted():
@@ -340,26 +351,27 @@ class Stepper:
             if window.held is None:
                 self._drop_failed_backward()
             raise
-        if keeps and not self._steps_at_once:
-            # A further backward would add to these gradients, so they are taken away just before it does.
-            nodes = [
-                torch.autograd.graph.get_gradient_edge(p).node
-                for p in self._params
-                if p.grad is not None and p.requires_grad
-            ]
-            self._watching = [(node, node.register_prehook(self._fold_held)) for node in nodes]
+        finally:
+            if self._replicas:
+                self._replicas.hold_back(False)
 
-    def _backward_across_ranks(self, across: Replicas, scaled: torch.Tensor, loss: torch.Tensor, weight: float) -> None:
-        window = dataclasses.replace(self._window)
+    def _backward_across_ranks(
+        self, across: Replicas, scaled: torch.Tensor, loss: torch.Tensor, weight: float, has_strays: bool
+    ) -> None:
+        window = dataclasses.replace(self._window, held=weight)
         window.add(loss, weight)
         joined = across.join(window.tally(), self._params, [param.requires_grad for param in self._params])
-        scaled = scaled * devices.move(joined.share * weight, scaled.device)
+        share = joined.share * weight
         try:
-            window.joined = across.backward_and_send(scaled, lambda: self._differentiate(scaled, weight), joined)
+            for gradient in across.peek(self._params).values() if has_strays else ():  # they join this micro-batch
+                gradient.detach().mul_(devices.move(share, gradient.device)) if weight else gradient.detach().zero_()
+            scaled = scaled * devices.move(share, scaled.device)
+            window.joined = across.backward_and_send(scaled, lambda root: self._differentiate(root, weight), joined)
+            self._window = window
         except BaseException:
-            self._drop_failed_backward()
+            if self._window is not window:
+                self._drop_failed_backward()
             raise
-        self._window = window
 
     def _update_in_backward(self, scaled: torch.Tensor, loss: torch.Tensor, weight: float) -> None:
         self._check_mode()
@@ -383,44 +395,76 @@ class Stepper:
         self._look()
         self._fold_held()
         self._notice_dtypes()
+        if self._replicas:
+            self._replicas.mend()
         # `apply_gradients` leaves `.grad` alone. In an empty window, the step reads it in place.
-        looks = window.loss_weight or (alone and not window.count)
-        if looks and self._meet_strays(drops_foreign=bool(window.count)) and (window.count or self._replicas):
+        if (
+            not window.has_only_pairs
+            and (alone or window.count)
+            and self._strays.meet(drops_foreign=bool(window.count))
+        ):
+            if not (window.count or (self._replicas and self._replicas.peek(self._params))):
+                return
             with Uninterrupted():
                 self._fold(1.0)
                 window.add(None, 1.0)
-        if self._replicas:
-            self._holders.clear(self._params)
-            with devices.outside_autograd():
-                window.joined = self._replicas.send(window.tally(), self._params, self._sums.totals)
+        if across := self._replicas:
+            try:
+                with devices.outside_autograd():
+                    send = functools.partial(across.send, window.tally(), self._params, self._sums.totals)
+                    window.joined = self._strays.during(send)
+            except BaseException:
+                self._drop_failed_backward()  # the sums still have all of it
+                raise
+
+    def _source(self) -> tuple[Given, float]:
+        """The step's gradients, or None for those in `.grad`, and the weight that they are sums over."""
+        window = self._window
+        if window.joined is not None or not window.count or (window.held and not self._sums.totals):
+            return None, 1.0
+        return self._sums.totals, window.weight
 
     def _scaling(self, divisor: float) -> Scaling:
         joined = self._window.joined
         has_weight = joined.share > 0 if joined else None if divisor else False
         return Scaling(self._scaler.value(), divisor or 1.0, None, has_weight, self._clip)
 
-    def _step(self, given: Given, divisor: float) -> StepReport:
-        """`given` stands in for `.grad`. `divisor` is the weight that the gradients are sums over."""
-
+    def _step(self, source: tuple[Given, float] | None = None) -> StepReport:
         def close() -> None:
-            reports = self._done or self._members.step(given, self._scaling(divisor))
+            given, divisor = source or ((None, 1.0) if self._done else self._source())  # a hook may have moved them
+            self._is_stepping = True
+            try:
+                reports = self._done or self._members.step(given, self._scaling(divisor))
+            finally:
+                self._is_stepping = False
             self._scaler.follow(reports)
             self._reporter.add(dict(zip(self._members.by_key, reports, strict=True)), self._window)
             if given is None:
                 self._holders.clear(self._params)
             self._open(Window())
+            if self._replicas:
+                self._replicas.drop_copies()
 
-        if self._done:  # its hooks have fired already
-            with Uninterrupted():
-                close()
-        else:
-            self._members.as_step(close)
+        try:
+            if self._done:  # its hooks have fired already
+                with Uninterrupted():
+                    close()
+            else:
+                self._members.as_step(close)
+        except BaseException:
+            if self._window.held is not None:
+                self._watch()
+            raise
         try:
             self._reporter.log(wait=False)
         finally:
             self._members.announce()
         assert self._reporter.last is not None
         return self._reporter.last
+
+
+def _is_trained(param: torch.Tensor) -> bool:
+    return param.requires_grad and not torch.nn.parameter.is_lazy(param)
 
 
 def _limit(clip: object) -> float | None:

@@ -5,23 +5,31 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 
 from fusedstep import internals
+from fusedstep.parallel import shards
+from fusedstep.parallel.replicas import Holders
 
 _all: weakref.WeakSet[Strays] = weakref.WeakSet()
 _lock = threading.Lock()
 
+_R = TypeVar("_R")
+_Mark = tuple[weakref.ref[torch.Tensor], int]
+
 
 class Strays:
-    """One Stepper's knowledge of them."""
+    """One Stepper's knowledge of them. Those that another Stepper's backward has left are foreign."""
 
-    def __init__(self) -> None:
+    def __init__(self, holders: Holders, warn: Callable[[str, str], None]) -> None:
         self.are_expected = False  # the user has asked for the loss scale, to make gradients by hand
+        self._holders, self._warn, self._has_warned = holders, warn, False
         self._params: Sequence[torch.Tensor] = ()
         self._thread = threading.get_ident()
-        self._foreign: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}  # as another Stepper's backward left them
+        self._foreign: dict[int, _Mark] = {}
+        self._own: dict[int, _Mark] = {}  # what was there when another Stepper's backward began
         self._is_mixed = False  # such a backward has added to gradients that were there
         with _lock:
             _all.add(self)
@@ -32,47 +40,75 @@ class Strays:
     def reset(self) -> None:
         """When `.grad` has been emptied."""
         self.are_expected = self._is_mixed = False
-        self._foreign = {}
+        self._foreign, self._own = {}, {}
+
+    def meet(self, drops_foreign: bool) -> bool:
+        """Whether there are gradients that this Stepper did not make, but that will count."""
+        if drops_foreign and self._foreign:
+            self.drop_foreign()
+        if not (found := self._holders.find(self._params)):
+            return False
+        is_doubtful = self._is_mixed or (not self.are_expected if drops_foreign else bool(self._still_foreign()))
+        if is_doubtful and not self._has_warned and not all(map(_is_zero, found.values())):
+            self._has_warned = True
+            self._warn(
+                "strays",
+                "the Stepper found gradients in .grad that it did not make, and counts them. If they are another "
+                "loss's, call zero_grad() first. If they are meant to count, make them from stepper.scale(loss).",
+            )
+        return True
 
     def drop_foreign(self) -> None:
-        for param in self._params if self._foreign else ():
-            if self._is_foreign(param):
-                param.grad = None
-        self._is_mixed |= any(id(param) in self._foreign and param.grad is not None for param in self._params)
-        self._foreign = {}
+        if self._foreign:
+            untouched = self._still_foreign()
+            self._holders.clear([param for param in self._params if id(param) in untouched])
+            self._is_mixed |= not self._foreign.keys().isdisjoint(self._gradients())
+            self._foreign = {}
 
-    def _is_foreign(self, param: torch.Tensor) -> bool:
-        if (known := self._foreign.get(id(param))) is None or param.grad is None:
-            return False
-        return known[0]() is param.grad and known[1] == internals.version(param.grad)
-
-    @property
-    def has_foreign(self) -> bool:
-        return self._is_mixed or bool(self._foreign and any(map(self._is_foreign, self._params)))
-
-    def during(self, backward: Callable[[], None]) -> None:
+    def during(self, backward: Callable[[], _R]) -> _R:
         """Runs this Stepper's backward, and tells the others which gradients it has left on their parameters."""
         if len(_all) == 1:
             return backward()
         with _lock:
             others = [other for other in _all if other is not self and other._thread == threading.get_ident()]
-        before = [other._own_gradients() for other in others]
+        for other in others:
+            foreign = other._still_foreign()
+            other._own = {key: _mark(grad) for key, grad in other._gradients().items() if key not in foreign}
         try:
-            backward()
+            result = backward()
+            for other in others:
+                if other._gradients().keys() - other._own.keys():
+                    other._holders.settle()
+            return result
         finally:
-            for other, own in zip(others, before, strict=True):
-                other._note(own)
+            for other in others:
+                other._note()
 
-    def _own_gradients(self) -> dict[int, tuple[torch.Tensor, int]]:
-        found = ((param, param.grad) for param in self._params if not self._is_foreign(param))
-        return {id(param): (grad, internals.version(grad)) for param, grad in found if grad is not None}
+    def _gradients(self) -> dict[int, torch.Tensor]:
+        return self._holders.find(self._params)
 
-    def _note(self, own: dict[int, tuple[torch.Tensor, int]]) -> None:
-        for param in self._params:
-            if (grad := param.grad) is None:
-                continue
-            before, version = own.get(id(param), (None, 0))
-            if before is None:
-                self._foreign[id(param)] = weakref.ref(grad), internals.version(grad)
-            elif before is not grad or version != internals.version(grad):
+    def _still_foreign(self) -> set[int]:
+        found = self._gradients() if self._foreign else {}
+        return {key for key, mark in self._foreign.items() if key in found and _fits(mark, found[key])}
+
+    def _note(self) -> None:
+        for key, grad in self._gradients().items():
+            if key not in self._own:
+                self._foreign[key] = _mark(grad)
+            elif not _fits(self._own[key], grad):
                 self._is_mixed = True
+        self._own = {}
+
+
+def _mark(grad: torch.Tensor) -> _Mark:
+    return weakref.ref(grad), internals.version(grad) + internals.version(shards.local(grad))
+
+
+def _fits(mark: _Mark, grad: torch.Tensor) -> bool:
+    return mark[0]() is grad and mark[1] == _mark(grad)[1]
+
+
+def _is_zero(grad: torch.Tensor) -> bool:
+    """As `zero_grad(set_to_none=False)` leaves it."""
+    grad = shards.local(grad)
+    return not (internals.sparse_parts(grad)[1] if grad.is_sparse else grad.to_dense()).any()

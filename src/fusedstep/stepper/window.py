@@ -20,7 +20,12 @@ class Window:
     loss_weight: float = 0.0  # of the micro-batches that came with a loss
     held: float | None = None  # the weight of the one micro-batch whose gradients are still in `.grad`
     joined: Joined | None = None  # set once `.grad` has the gradient of all ranks
+    has_pairs: bool = False  # some micro-batch came from `apply_gradients`
     extras: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def has_only_pairs(self) -> bool:
+        return not self.loss_weight and (self.has_pairs or self.weight > 0)
 
     def add(self, loss: torch.Tensor | None, weight: float) -> None:
         if loss is not None and weight:
