@@ -38,7 +38,8 @@ def unboxed(value: object) -> object:
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
+    lacks_negation = tensor.is_neg() and tensor.dtype not in (torch.float32, torch.float64)
+    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested or lacks_negation)
 
 
 def as_tuple(value: Any) -> Any:

@@ -166,7 +166,7 @@ def _names(group: Mapping[str, Any]) -> list[str] | None:
         return None
     if not isinstance(names, list | tuple) or len(names) != len(group["params"]):
         raise ValueError("a group's 'param_names' do not pair with its 'params'")
-    if any(isinstance(name, list | dict) or (isinstance(name, int) and abs(name) > 2**64) for name in names):
+    if not all(isinstance(name, str) or (isinstance(name, int) and abs(name) < 2**64) for name in names):
         raise ValueError(f"a group's 'param_names' are no names: {checks.shown(names)}")
     return [unwrapped(str(name)) for name in names]
 
