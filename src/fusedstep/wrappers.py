@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import torch
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_subclass(tensor: torch.Tensor) -> bool:
     """Whether it is of a class that computes its values itself."""
     kind = type(tensor)
-    return kind not in _PLAIN and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return kind not in PLAIN and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def is_opaque(tensor: torch.Tensor) -> bool:
@@ -22,13 +22,13 @@ def is_opaque(tensor: torch.Tensor) -> bool:
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """The values as a `torch.Tensor` outside autograd: a copy of an opaque tensor, and an alias of any other."""
+    if type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.is_neg() or tensor.is_conj()):
+        return tensor
     if is_opaque(tensor):
         with torch.no_grad():
             values = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
             values.copy_(tensor)
         return values
-    if type(tensor) is torch.Tensor and not tensor.requires_grad:
-        return tensor
     alias = tensor.detach()
     return alias if type(alias) is torch.Tensor else alias.as_subclass(torch.Tensor)
 

@@ -22,7 +22,8 @@ def _is_distributed_type(kind: type) -> bool:
 
 
 def local(tensor: Any) -> torch.Tensor:
-    return internals.local_tensor(tensor) if is_distributed(tensor) else tensor
+    is_plain = type(tensor) in wrappers.PLAIN or not is_distributed(tensor)
+    return tensor if is_plain else internals.local_tensor(tensor)
 
 
 def whole(tensor: Any) -> torch.Tensor:

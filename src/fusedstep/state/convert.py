@@ -110,12 +110,13 @@ def prepare(
         del source[AVERAGE]
         _warn("the state has a moving average, which is dropped: without ema= it would fall behind the weights")
     layout = Layout.of(param, options, averages, is_sparse, source)
-    formats = tuple(_format_for(source.get(m.key), m, param, options.state_format) for m in layout.moments)
-    layout = dataclasses.replace(layout, moments=formats)
+    if source:
+        formats = tuple(_format_for(source.get(m.key), m, param, options.state_format) for m in layout.moments)
+        layout = dataclasses.replace(layout, moments=formats)
     entry = Adopter(name, param, source, home, offloads=options.offload).bind(options.rule, layout)
     origins.remember(param, {key: entry[key] for key in layout.keys}, live.values())
-    for key in layout.keys:
-        if origins.is_shared(live.get(key)) and origins.memory(entry[key]) is not origins.memory(live[key]):
+    for key in filter(live.__contains__, layout.keys):
+        if origins.is_shared(live[key]) and origins.memory(entry[key]) is not origins.memory(live[key]):
             _warn(
                 f"the state {key!r} is in shared memory, but a step cannot use it as it is ({live[key].dtype} on "
                 f"{live[key].device}), so other processes will not see it change: this one goes on with a copy"
@@ -387,6 +388,8 @@ class Adopter:
         run_once(passes.convert_moment(renamed, target), Operand.of(0, rows, columns, arrays), on=self._weight.device)
 
     def _create(self, target: MomentFormat, initial: float) -> None:
+        if abs(initial) > torch.finfo(floats.arithmetic(self._param.dtype)).max:
+            raise self._error(target.key, f"it cannot start at {initial:g}, which is too large for its dtype")
         if isinstance(target, Float):
             if self._param.is_complex():
                 self._keep(target.key, self._new(self._param.dtype).fill_(complex(initial, initial)), self._param.dtype)
@@ -438,6 +441,8 @@ class Adopter:
         return found, arrays | {weights.WEIGHT: shards.real(self._weight)}
 
     def _convert_master(self, target: weights.WeightFormat) -> None:
+        if not target.arrays() and self._entry.keys().isdisjoint(weights.MASTER_ARRAYS):
+            return
         source, arrays = self._found_master()
         if source != target and target.arrays():
             for key, array in target.arrays().items():

@@ -40,7 +40,7 @@ class Guards:
         in_order = [by_param[id(key)] for key in compress(state, self._is_ours)]
         self._sizes = [len(slot.keys) for slot in in_order]  # a further key may be one that matters
         self._runs: list[tuple[Callable[[Any], Any], slice]] = []  # of entries with the same keys
-        for keys, run in groupby(slot.layout.keys for slot in in_order if slot.layout):
+        for keys, run in groupby([slot.layout.keys for slot in in_order if slot.layout]):
             start = self._runs[-1][1].stop if self._runs else 0
             getter = itemgetter(*keys) if len(keys) > 1 else itemgetter(*keys, *keys)  # so that it gives a tuple
             self._runs.append((getter, slice(start, start + len(list(run)))))
@@ -54,10 +54,7 @@ class Guards:
 
     def check(self, state: Mapping[Any, Any], gradients: Gradients) -> list[torch.Tensor] | None:
         """The tensors that the step will write. None if anything has changed."""
-        try:
-            if (written := self._written(state)) is None or scan.fingerprint(written) != self._fingerprint:
-                return None
-        except (KeyError, TypeError, AttributeError, RuntimeError):  # something that is no dense tensor is in the state
+        if (written := self._unchanged(state)) is None:
             return None
         if gradients.present != self.present and not self._select(gradients):
             return None
@@ -65,6 +62,17 @@ class Guards:
             written = list(compress(written, self._is_written))
         is_located = self._locator is not None and self._locator.locate(gradients.tensors)
         return written if is_located or self._locate_slowly(gradients, written) else None
+
+    def vouched_for(self, state: Mapping[Any, Any]) -> set[Slot]:
+        """The slots whose weights and state are known to be as they were: all that it watches, or none."""
+        return set() if self._unchanged(state) is None else set(self._watched)
+
+    def _unchanged(self, state: Mapping[Any, Any]) -> list[torch.Tensor] | None:
+        try:
+            written = self._written(state)
+            return written if written is not None and scan.fingerprint(written) == self._fingerprint else None
+        except (KeyError, TypeError, AttributeError, RuntimeError):  # something that is no dense tensor is in the state
+            return None
 
     def _select(self, gradients: Gradients) -> bool:
         """Turns to the tensors that have gradients now. False if one of them is not watched."""

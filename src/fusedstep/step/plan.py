@@ -70,6 +70,10 @@ class Plan:
         self.backends: frozenset[str] = frozenset()  # of the tensors with gradients
 
         staged = self._make_slots(groups, state, gradients, previous)
+        # These need no check of their own when the first guards are made.
+        self._vouched_for = {self.slots[place] for place in gradients.places}
+        if previous is not None and previous._guards is not None:
+            self._vouched_for |= previous._guards.vouched_for(state)
         self._check_overlaps(gradients, lambda slot: staged.get(slot.place) or state.get(slot.param, {}))
         self._make_board(groups)
         self._record(groups)
@@ -154,13 +158,14 @@ class Plan:
     def _new_guards(self, state: Mapping[Any, Any], gradients: Gradients) -> Guards | None:
         gradients.normalise()
         found, slots = gradients.by_place(), []
+        if not found.keys() <= self.slots.keys():
+            return None
+        vouched_for, self._vouched_for = self._vouched_for, set()
         for place, slot in self.slots.items():
-            if slot.holds(state.get(slot.param), found.get(place), place in gradients.rows):
+            if slot in vouched_for or slot.holds(state.get(slot.param), found.get(place), place in gradients.rows):
                 slots.append(slot)
             elif place in found:
                 return None
-        if not found.keys() <= self.slots.keys():
-            return None
         if overlap.Ranges([span for slot in slots for span in slot.spans]).may_overlap_each_other():
             self._check_overlaps(gradients, lambda slot: state.get(slot.param, {}))
             slots = [slot for slot in slots if slot.place in found]  # only these are known to be disjoint
