@@ -119,13 +119,14 @@ class Optimizer(torch.optim.Optimizer):
     def _options(cls, group: Group) -> GroupOptions:
         if checks.flag("differentiable", group.get("differentiable") is not None and group["differentiable"]):
             raise ValueError("differentiable=True is not supported: autograd cannot see into the kernels")
+        given: dict[str, Any] = {key: group.get(key) is not None and group.flag(key) for key in _IF_GIVEN}
         options = GroupOptions(
             rule=cls._rule(group),
             maximize=group.get("maximize") is not None and group.flag("maximize"),
             master_weights=checks.choice("master_weights", group["master_weights"], weights.MODES),
             state_format=checks.choice("state_format", group["state_format"], moments.MODES),
             is_embedding=checks.flag("is_embedding", group.get("is_embedding", False)),
-            **{key: group.get(key) is not None and group.flag(key) for key in _IF_GIVEN},
+            **given,
         )
         if options.is_embedding and not passes.needs(options.static.rule).counts_rows:
             raise ValueError(f"is_embedding=True works in Adam, AdamW and BertAdam, not in {cls.__name__}")

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from test_replay import python_calls
-from twin import RULES, Twin, gradients_for, parameter, step_with
+from twin import RULES, Twin, bits, clones, gradients_for, parameter, step_with, through_a_file
 
 import fusedstep as fs
 
@@ -74,3 +74,41 @@ def test_weights_that_overlap_may_take_turns_but_not_step_together():
     with pytest.raises(ValueError, match="overlap"):
         calls_with(optimizer, params, [0, 1])
     assert flat.tolist() == [-2, -2, -3, -1]
+
+
+CONVOLUTIONS = {(8, 60, 3, 3): torch.channels_last, (1, 70, 4, 5, 3): torch.channels_last_3d}
+
+
+def convolution(shape, memory_format, dtype=torch.float32):
+    return torch.nn.Parameter(torch.randn(shape, dtype=dtype).contiguous(memory_format=memory_format))
+
+
+@pytest.mark.parametrize(("shape", "memory_format"), CONVOLUTIONS.items(), ids=["2d", "3d"])
+def test_int8_state_of_a_channels_last_weight_takes_the_kernels(shape, memory_format, backend, device):
+    """It is the run of a row-major weight with the same memory, whatever the gradient's layout."""
+    weight = torch.nn.Parameter(convolution(shape, memory_format, torch.bfloat16).to(device))
+    [flat] = clones([weight.movedim(1, -1)])
+    ours, control = (fs.AdamW([p], state_format="int8", ema=0.5, backend=backend) for p in (weight, flat))
+    for layout in (memory_format, memory_format, torch.contiguous_format):
+        gradient = gradients_for([weight])[0].contiguous(memory_format=layout)
+        report = step_with(ours, [gradient])
+        step_with(control, [gradient.movedim(1, -1)])
+        assert report.backends == ((backend,) if layout is memory_format else ("torch",))
+        assert bits(ours.master(weight).movedim(1, -1)) == bits(control.master(flat))
+        ours.load_state_dict(through_a_file(ours.state_dict()))
+    with ours.predicted(1), control.predicted(1):
+        assert bits(weight.movedim(1, -1)) == bits(flat)
+
+
+@pytest.mark.parametrize("state_format", ["int8", "fp32"])
+@pytest.mark.parametrize("order", [1, -1], ids=["to channels_last", "from channels_last"])
+def test_int8_state_follows_a_weight_into_another_layout(order, state_format):
+    before, after = [torch.contiguous_format, torch.channels_last][::order]
+    saver, loader = (convolution((8, 60, 3, 3), memory_format) for memory_format in (before, after))
+    gradient = (1 + torch.rand_like(saver)) * torch.tensor([1.0, 10.0]).repeat_interleave(30).view(60, 1, 1)
+    first = fs.SGD([saver], lr=1.0, momentum=1.0, state_format="int8")
+    step_with(first, [gradient])
+    second = fs.SGD([loader], state_format=state_format)
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert step_with(second, [torch.zeros_like(loader.detach().zero_())]).backends == ("numba",)
+    torch.testing.assert_close(-loader.detach(), gradient, rtol=0.2, atol=0)

@@ -27,7 +27,7 @@ from fusedstep.compiler.values import BLOCK
 from fusedstep.options import GroupOptions
 from fusedstep.parallel import shards
 from fusedstep.state import origins, pinned, progress, surgery
-from fusedstep.state.layout import Layout, block_rows
+from fusedstep.state.layout import Layout, block_rows, channels_moved
 
 Entry: TypeAlias = dict[str, Any]
 
@@ -101,6 +101,7 @@ def prepare(
     averages: bool,
     is_sparse: bool = False,
     home: torch.device = devices.CPU,
+    gradient: torch.Tensor | None = None,
 ) -> tuple[Layout, Entry]:
     """A parameter's live state as a step needs it, in a new dict. What the user has put there stays if it can."""
     if not isinstance(live, Mapping):
@@ -113,6 +114,8 @@ def prepare(
     if source:
         formats = tuple(_format_for(source.get(m.key), m, param, options.state_format) for m in layout.moments)
         layout = dataclasses.replace(layout, moments=formats)
+    if layout.channels_last and not _keeps_channels_last(layout, source, gradient):
+        layout = dataclasses.replace(layout, channels_last=False)
     entry = Adopter(name, param, source, home, offloads=options.offload).bind(options.rule, layout)
     origins.remember(param, {key: entry[key] for key in layout.keys}, live.values())
     for key in filter(live.__contains__, layout.keys):
@@ -122,6 +125,14 @@ def prepare(
                 f"{live[key].device}), so other processes will not see it change: this one goes on with a copy"
             )
     return layout, entry
+
+
+def _keeps_channels_last(layout: Layout, source: Entry, gradient: torch.Tensor | None) -> bool:
+    """Changing the blocks rounds the moments again, which pays only if a kernel can then take the gradient."""
+    orders = {getattr(source[key], "ndim", 0) == 3 for key in layout.keys if key.endswith(_SCALES) and key in source}
+    if not any(isinstance(moment, Int8) for moment in layout.moments):
+        return False
+    return True in orders or (not orders if gradient is None else gradient.movedim(1, -1).is_contiguous())
 
 
 def _format_for(value: Any, asked: MomentFormat, param: torch.Tensor, mode: str) -> MomentFormat:
@@ -164,6 +175,7 @@ class Adopter:
         self._blanks = {key: None for key, value in source.items() if value is None}
         self._home, self._copies, self._offloads = home, copies, offloads and self._weight.is_cuda
         self._entry: Entry = {}
+        self._channels_last = False
 
     def load(self, layout: Layout) -> Entry:
         """What the source holds, and no more. Masters keep their format, as the weights may not be loaded yet."""
@@ -177,6 +189,7 @@ class Adopter:
         return {key: None for key in self._blanks if key not in ours} | self._source
 
     def _read(self, layout: Layout) -> None:
+        self._channels_last = layout.channels_last
         for moment in layout.moments:
             self._moment(moment)
         for key in layout.cells:
@@ -205,7 +218,7 @@ class Adopter:
         from_weight = {moment.key for moment in rule.moments() if moment.initial == "weight"}
         for moment in missing:
             if moment.key in from_weight:
-                self._source[moment.key] = shards.wrap(self._weight.clone(), self._param)
+                self._source[moment.key] = self._read_master()
                 self._moment(moment)
             else:
                 self._create(moment, initial[moment.key])
@@ -320,7 +333,7 @@ class Adopter:
 
     def _keep_scales(self, key: str, scales: torch.Tensor) -> None:
         if _scales_follow_rows(self._param):
-            scales = shards.wrap(scales, self._param, (len(self._param), scales.shape[1]))
+            scales = shards.wrap(scales, self._param, (len(self._param), *scales.shape[1:]))
         self._entry[key] = scales
 
     # Moments
@@ -334,6 +347,12 @@ class Adopter:
             if target.key in self._source:
                 raise self._error(target.key, "it is there both as numbers and as int8 codes")
             source, arrays = self._take_int8(packed)
+            was_channels_last = arrays[target.key + _SCALES].dim() == 3 and source.per_block
+            # A load leaves the blocks as they are, since the weight's layout may yet change.
+            if source == target and was_channels_last != self._channels_last and not self._copies:
+                self._convert(source, arrays, wide := Float(target.key, target.kind, torch.float32))
+                self._convert(wide, {target.key: shards.local(self._entry.pop(target.key))}, target)
+                return
             if source != target:
                 self._convert(source, arrays, target)
                 return
@@ -358,14 +377,16 @@ class Adopter:
         blocks = (rows, -(-columns // BLOCK))
         live = self._source.get(scales_key)
         if _scales_follow_rows(self._param):
-            scales = self._take(scales_key, (len(self._param), blocks[1]), self._param.shape)
+            whole = len(self._param), blocks[1]
+            scales = self._take(scales_key, whole, (*whole, 1) if self._param.dim() > 3 else whole, self._param.shape)
         elif type(live) is torch.Tensor and live.shape == blocks and not self._copies:
             scales = self._source.pop(scales_key)
         else:
             scales = self._take(scales_key)
         self._expect(scales_key, scales, torch.float32, torch.float64)
         scales = scales.float()
-        if scales.shape != blocks:  # one for each element: the blocks are ours again unless the shards have changed
+        if scales.shape != blocks and scales.shape == self._weight.shape:
+            # One for each element: the blocks are ours again unless the shards have changed.
             each = scales.reshape(rows, columns)
             if torch.equal(each, each[:, ::BLOCK].repeat_interleave(BLOCK, dim=1)[:, :columns]):
                 scales = each[:, ::BLOCK]
@@ -378,13 +399,18 @@ class Adopter:
         rows, columns = block_rows(self._weight)
         renamed = dataclasses.replace(source, key="source")
         arrays = {new: arrays[old] for old, new in zip(source.arrays(), renamed.arrays(), strict=True)}
+        # The scales of blocks in channels-last order have a third dimension, of size 1.
+        channels_last = any(arrays[key].dim() == 3 for key, array in renamed.arrays().items() if array.per == "block")
         for key, array in target.arrays().items():
             if array.per == "block":
-                arrays[key] = self._new(array.dtype, (rows, -(-columns // BLOCK)))
+                channels_last = self._channels_last
+                shape = rows, -(-columns // BLOCK), *[1] * channels_last
+                arrays[key] = self._new(array.dtype, shape)
                 self._keep_scales(key, arrays[key])
             else:
                 arrays[key] = self._new(array.dtype)
                 self._keep(key, arrays[key], array.dtype, copies=False)
+        arrays = channels_moved(arrays) if channels_last else arrays
         run_once(passes.convert_moment(renamed, target), Operand.of(0, rows, columns, arrays), on=self._weight.device)
 
     def _create(self, target: MomentFormat, initial: float) -> None:

@@ -34,6 +34,7 @@ class Layout:
     counts_rows: bool
     lines: tuple[tuple[str, tuple[int, ...]], ...] = ()  # moments by row or column, with their shapes; never sharded
     signed_cells: tuple[str, ...] = ()
+    channels_last: bool = False  # its int8 blocks follow that order, as its memory does
 
     @classmethod
     def of(cls, param: torch.Tensor, options: GroupOptions, averages: bool, is_sparse: bool, entry: Any) -> Layout:
@@ -48,7 +49,9 @@ class Layout:
         counts_rows = by_row and (has_counts or passes.needs(rule).counts_rows)
         cells = passes.cell_keys(rule)
         signed = tuple(moment.key for moment in rule.moments() if moment.key in cells and moment.kind is Kind.SIGNED)
-        return cls(format, moments, (COUNT, *cells), averages, by_row, counts_rows, _lines(rule, param), signed)
+        has_blocks = Int8 in map(type, moments) and not (by_row or passes.needs(rule).matrices)
+        rest = _lines(rule, param), signed, has_blocks and _is_channels_last(param)
+        return cls(format, moments, (COUNT, *cells), averages, by_row, counts_rows, *rest)
 
     @cached_property
     def keys(self) -> list[str]:
@@ -60,7 +63,19 @@ class Layout:
         weight = shards.real(param)
         arrays = {weights.WEIGHT: weight} | {key: shards.real(entry[key]) for key in self.keys}
         rows, columns = (len(weight), math.prod(weight.shape[1:])) if self.by_row else block_rows(weight)
-        return Operand.of(place, rows, columns, arrays)
+        return Operand.of(place, rows, columns, channels_moved(arrays) if self.channels_last else arrays)
+
+
+def _is_channels_last(param: torch.Tensor) -> bool:
+    weight = shards.local(param)
+    if weight.dim() not in (4, 5) or wrappers.is_opaque(weight) or not shards.keeps_rows_whole(param):
+        return False
+    return weight.movedim(1, -1).is_contiguous() and not weight.is_contiguous()
+
+
+def channels_moved(arrays: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Views in which a channels-last weight, and each array of its shape, is in row-major order."""
+    return {key: array.movedim(1, -1) if array.dim() > 3 else array for key, array in arrays.items()}
 
 
 def _lines(rule: Rule, param: torch.Tensor) -> tuple[tuple[str, tuple[int, ...]], ...]:

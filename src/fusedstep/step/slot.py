@@ -71,7 +71,8 @@ class Slot:
             self._check_matrices(static.rule)
         if self.is_sparse and (needs.whole_tensor or not static.rule.sparse):
             raise ValueError(f"the gradient of {name} is sparse, which this optimizer does not take")
-        layout, entry = convert.prepare(name, param, source, options, settings.ema is not None, self.is_sparse, home)
+        averages = settings.ema is not None
+        layout, entry = convert.prepare(name, param, source, options, averages, self.is_sparse, home, gradient)
         self.layout = layout
         if layout.by_row and not shards.keeps_rows_whole(param):
             raise ValueError(f"{name} is updated row by row, so it can be sharded along dimension 0 only")
@@ -99,6 +100,7 @@ class Slot:
         for label, array in self.labelled(entry):
             overlap.check_elements(label, array)
         programs = [each.program for each in self.rounds if each.program]
+        gradient = self._walked(gradient)
         self.on_kernels = all(backends.takes(program, operand, gradient, self.is_sparse) for program in programs)
         self.on_kernels &= not self.is_opaque
         self.keys, self.operand = list(entry), operand.bare()
@@ -116,6 +118,10 @@ class Slot:
             shards.row_group(self.param)
         except ValueError as error:
             raise ValueError(f"{self.name} cannot be updated as a matrix: {error}") from None
+
+    def _walked(self, gradient: torch.Tensor) -> torch.Tensor:
+        """With its dimensions in the order of the operand's."""
+        return gradient.movedim(1, -1) if self.layout and self.layout.channels_last else gradient
 
     def watched(self, entry: Mapping[Any, Any]) -> list[torch.Tensor]:
         """The weight and the state that a step reads and writes."""
@@ -142,7 +148,7 @@ class Slot:
     def live(self, entry: Mapping[Any, Any], gradient: torch.Tensor, rows: torch.Tensor | None) -> Operand:
         """With this step's tensors, for a launch that cannot be kept."""
         operand = self.layout.operand(self.place, self.param, entry) if self.layout else self.operand
-        operand = operand._replace(arrays=operand.arrays | {GRADIENT: gradient.detach()})
+        operand = operand._replace(arrays=operand.arrays | {GRADIENT: self._walked(gradient.detach())})
         if rows is None:
             return operand
         return operand._replace(rows=len(rows), columns=gradient.shape[1:].numel(), row_index=rows)
