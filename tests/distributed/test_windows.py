@@ -131,8 +131,18 @@ def python_reducer():
         train(model, fs.Stepper(adamw(model.parameters()), accumulate=2, model=model), reference, 2, 2)
 
 
-def test_ddps_hooks_static_graphs_sparse_tables_and_python_reducer():
-    on_ranks(2, each, compression, static_graphs, sparse_tables, python_reducer)
+def compiled():
+    for accumulate in (1, 2):
+        model, reference = torch.compile(DDP(network()), backend="eager", dynamic=True), Reference()
+        stepper = fs.Stepper(adamw(model.parameters()), accumulate=accumulate, model=model)
+        train(model, stepper, reference, 3, accumulate)
+        del stepper
+        gc.collect()
+        plain_backward_is_reduced(model)
+
+
+def test_ddps_hooks_and_other_modes():
+    on_ranks(2, each, compression, static_graphs, sparse_tables, python_reducer, compiled)
 
 
 def each(*checks):
@@ -197,6 +207,21 @@ def a_failed_send_leaves_the_window():
     train(model, stepper, reference, 2, 2)
 
 
+def a_step_that_raises_on_one_rank_can_be_tried_again():
+    model, reference = DDP(network()), Reference()
+    optimizer = adamw(model.parameters())
+    stepper = fs.Stepper(optimizer, accumulate=2, model=model)
+    x, y = batch(0, dist.get_rank())
+    stepper.optimize(loss_of(model, x, y), len(x))
+    if dist.get_rank():
+        with optimizer.register_step_pre_hook(fail), pytest.raises(torch.OutOfMemoryError):
+            stepper.step()
+        optimizer.zero_grad()
+    assert stepper.step().applied
+    reference.step([batch(0, 0), batch(0, 1)])
+    train(model, stepper, reference, 1, 2)
+
+
 def a_late_error_on_one_rank_is_mended_without_waiting_for_the_device():
     """It comes after all gradients were sent. On a GPU, the other ranks learn of it one step later."""
     late = types.SimpleNamespace(Readback=devices.Readback, is_host=lambda device: False)
@@ -233,7 +258,7 @@ def fsdp_recovers_from_errors():
 def test_wrappers_are_shared_released_and_mended():
     checks = [the_wrapper_is_held_only_while_a_stepper_needs_it, two_steppers_share_a_wrapper]
     checks += [a_failed_send_leaves_the_window, a_late_error_on_one_rank_is_mended_without_waiting_for_the_device]
-    on_ranks(2, each, *checks, fsdp_recovers_from_errors)
+    on_ranks(2, each, *checks, a_step_that_raises_on_one_rank_can_be_tried_again, fsdp_recovers_from_errors)
 
 
 def unfinishable_windows():

@@ -421,13 +421,22 @@ class Stepper:
         """The step's gradients, or None for those in `.grad`, and the weight that they are sums over."""
         window = self._window
         if window.joined is not None or not window.count or (window.held and not self._sums.totals):
-            return None, 1.0
+            return window.kept, 1.0
         return self._sums.totals, window.weight
 
     def _scaling(self, divisor: float) -> Scaling:
         joined = self._window.joined
         has_weight = joined.share > 0 if joined else None if divisor else False
         return Scaling(self._scaler.value(), divisor or 1.0, None, has_weight, self._clip)
+
+    def _keep_for_another_try(self) -> None:
+        """After a step that raised. Other ranks may have made theirs, so this one must not need to send again."""
+        window = self._window
+        if window.held is not None:
+            self._watch()
+        elif window.joined is not None and window.kept is None:
+            window.kept = self._holders.find(self._params)
+            self._holders.clear(self._params)
 
     def _step(self, source: tuple[Given, float] | None = None) -> StepReport:
         def close() -> None:
@@ -452,8 +461,7 @@ class Stepper:
             else:
                 self._members.as_step(close)
         except BaseException:
-            if self._window.held is not None:
-                self._watch()
+            self._keep_for_another_try()
             raise
         try:
             self._reporter.log(wait=False)

@@ -20,6 +20,7 @@ class Window:
     loss_weight: float = 0.0  # of the micro-batches that came with a loss
     held: float | None = None  # the weight of the one micro-batch whose gradients are still in `.grad`
     joined: Joined | None = None  # set once `.grad` has the gradient of all ranks
+    kept: dict[int, torch.Tensor] | None = None  # that gradient, taken out of `.grad` after a step that raised
     has_pairs: bool = False  # some micro-batch came from `apply_gradients`
     extras: dict[str, Any] = field(default_factory=dict)
 
