@@ -218,7 +218,7 @@ def test_the_shares_of_an_iteration_add_up():
 
 def test_the_gpu_suite_on_whatever_device_there_is():
     figures = measured("gpu", Setup(torch.device("cuda" if torch.cuda.is_available() else "cpu"), 1, True))
-    for (_, _, bandwidth, share), traffic in [(figures[:4], 32), (figures[4:], 28)]:
+    for (_, _, bandwidth, share), traffic in [(figures[:4], 32), (figures[4:8], 28)]:
         moved = traffic * elements(gpt2.TINY.shapes)
         assert share.value == pytest.approx(100 * moved / share.seconds / (1e9 * bandwidth.value))
 
