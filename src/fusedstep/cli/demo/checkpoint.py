@@ -54,6 +54,6 @@ def _read(file: BinaryIO) -> object:
         if zipfile.ZipFile(file).testzip() is not None:  # torch.load does not look at the checksums
             return None
         file.seek(0)
-        return torch.load(file, weights_only=True)
+        return torch.load(file, map_location="cpu", weights_only=True)
     except Exception:  # damage can raise nearly anything in these two
         return None

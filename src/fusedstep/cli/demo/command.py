@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("text", nargs="?", type=Path, metavar="TEXT", help="a text file (default: Python's own reference manual)")
     add("--steps", type=int, default=STEPS, metavar="N", help="batches in all, resumed ones included (%(default)s)")
     add("--precision", type=str.lower, choices=PRECISIONS, default="fp32", help="of weights and gradients (fp32)")
+    add("--device", type=str.lower, default="cpu", metavar="NAME", help="such as cuda, cuda:1 or mps (%(default)s)")
     add("--resume", type=Path, metavar="FILE", help=f"continue from FILE if it exists; save every {SAVE_EVERY} steps")
     add("--optimizer", metavar="SPEC", help="such as 'lion,lr=5e-4' (default: AdamW with warm-up and cosine decay)")
     add("--logdir", type=Path, metavar="DIR", help="write log.jsonl and TensorBoard's events there")
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        with joined(args.parallel) as ranks:
+        with joined(args.parallel, args.device) as ranks:
             return _run(args, ranks)
     except (ValueError, OSError, fs.DivergedError) as error:
         print(f"fusedstep demo: {error}", file=sys.stderr)
@@ -57,7 +58,8 @@ def _run(args: argparse.Namespace, ranks: Ranks) -> int:
     say(f"text: {source}, {corpus.size:,} bytes")
     size = sum(param.numel() for param in training.model.parameters())
     spread = f", {ranks.size} processes under {ranks.mode.upper()}" if ranks.mode else ""
-    say(f"model: {size:,} parameters in {recipe.precision}, trained by {spec or 'AdamW'}{spread}")
+    place = "" if ranks.device.type == "cpu" else f" on {ranks.device}"
+    say(f"model: {size:,} parameters in {recipe.precision}{place}, trained by {spec or 'AdamW'}{spread}")
     if training.done:
         say(f"resumed from {args.resume} at step {training.done}")
     if stop := training.run(steps, args.resume):

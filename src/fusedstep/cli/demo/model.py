@@ -38,15 +38,15 @@ class Norm(nn.LayerNorm):
 
 
 @functools.cache
-def _turns(length: int, size: int) -> Tensor:
+def _turns(length: int, size: int, device: torch.device) -> Tensor:
     angles = torch.outer(torch.arange(length), 1000 ** -(torch.arange(0, size, 2) / size))
-    return torch.polar(torch.ones_like(angles), angles)
+    return torch.polar(torch.ones_like(angles), angles).to(device)
 
 
 def _rotate(x: Tensor) -> Tensor:
     """Rotary positions (arXiv 2104.09864): each pair of features turns by an angle that grows along the text."""
     pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * _turns(*x.shape[-2:])).flatten(-2)
+    return torch.view_as_real(pairs * _turns(x.shape[-2], x.shape[-1], x.device)).flatten(-2)
 
 
 class Attention(nn.Module):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -44,12 +43,12 @@ def measure(recipe: Recipe, corpus: Corpus, ranks: Ranks, rounds: int) -> Timing
         rows = ranks.share(corpus.batch(recipe.seed, index))
         for model, step, seconds in zip(models, steps, times, strict=True):
             model.zero_grad()
-            start = time.perf_counter()
+            start = ranks.clock()
             next_byte_loss(model, rows).backward()
-            middle = time.perf_counter()
+            middle = ranks.clock()
             step()
             if index >= _WARM_UP:
-                seconds.append(time.perf_counter() - middle)
+                seconds.append(ranks.clock() - middle)
                 gradients.append(middle - start)
     ours, theirs = map(statistics.median, times)
     backends = getattr(getattr(optimizer, "report", None), "backends", ())

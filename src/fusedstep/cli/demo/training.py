@@ -61,7 +61,7 @@ class Training:
         return stop
 
     def whole_model(self) -> nn.Module:
-        """A copy that needs no other rank."""
+        """A copy on the CPU, which needs no other rank."""
         model = self.recipe.model()
         model.load_state_dict(gathered(self.model.state_dict()))
         return model
