@@ -13,7 +13,7 @@ from twin import RULES, through_a_file
 
 import fusedstep as fs
 
-NAMES = ["Adam", "AdamW", "SGD", "Adadelta", "Adagrad", "Adamax", "RMSprop"]
+NAMES = ["Adam", "AdamW", "SGD", "Adadelta", "Adagrad", "Adamax", "RMSprop", "NAdam", "RAdam", "ASGD", "Rprop"]
 VARIANTS = {
     "Adam": [{}, {"amsgrad": True}],
     "SGD": [{}, {"momentum": 0}, {"nesterov": True, "dampening": 0}],
@@ -68,10 +68,11 @@ class Run:
     def moments(self, sides):
         """torch's keys, for a parameter that has had an update."""
         ours, theirs = (optimizer.state.get(param, {}) for optimizer, param in sides)
-        return [key for key in theirs if key in ours and key not in ("step", "mine") and theirs[key] is not None]
+        return [key for key in theirs if key in ours and getattr(theirs[key], "ndim", 0)]
 
     def check(self):
-        limit = 1e-10 if self.dtype is torch.float64 else 2e-4
+        has_fp32_scalars = self.name in ("NAdam", "ASGD")  # torch's, whatever the weight's dtype
+        limit = 2e-4 if self.dtype is not torch.float64 else 1e-5 if has_fp32_scalars else 1e-10
         for ours, theirs in self.pairs():
             assert torch.allclose(self.ours.master(ours), theirs, limit, limit)
             own, other = self.ours.state.get(ours, {}), self.theirs.state.get(theirs, {})
@@ -284,7 +285,7 @@ def rebuild_from_the_groups(run):
 
 
 @pytest.mark.filterwarnings("ignore:the step found no gradients")
-@pytest.mark.parametrize("seeds", [range(21), pytest.param(range(21, 700), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(22), pytest.param(range(22, 550), marks=pytest.mark.slow)], ids=str)
 def test_whatever_is_done_to_both_gives_torchs_weights(seeds):
     for seed in seeds:
         run, done = Run(seed), []

@@ -1,7 +1,8 @@
 """Input of absurd size gets a short refusal, before any work that grows with it."""
 
 import pytest
-from twin import parameter, snapshot
+import torch
+from twin import parameter, snapshot, step_with
 
 import fusedstep as fs
 
@@ -17,6 +18,8 @@ def assert_refused(work, cause):
 SPECS = {
     "a rate": ("adam,lr=" + "9" * 400, "lr: a number of about 400 digits"),
     "a whole number": ("adam_cosine,warmup_updates=" + "9" * 400, "warmup_updates.*at most 1e\\+300"),
+    "a count of parts": ("muon,split=1e30", "at most 65,536 parts"),
+    "a start": ("adagrad,initial_accumulator_value=1e300", "too large for its dtype"),
     "a name": ("a" * 5_000_000, "limit is 4,096"),
     "many items": ("adam" + "," * 5_000_000, "limit is 4,096"),
     "a key": ("adam," + "k" * 4000 + "=1", "unknown adam option"),
@@ -26,7 +29,7 @@ SPECS = {
 
 @pytest.mark.parametrize(("spec", "cause"), SPECS.values(), ids=SPECS)
 def test_a_spec(spec, cause):
-    assert_refused(lambda: fs.from_spec([parameter(1)], spec), cause)
+    assert_refused(lambda: step_with(fs.from_spec([parameter(1, 1)], spec), [torch.ones(1, 1)]), cause)
 
 
 @pytest.mark.parametrize("key", ["lr", "betas", "amsgrad", "clip", "seed", "ema", "backend", "schedule", "spike_guard"])

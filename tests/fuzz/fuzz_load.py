@@ -16,6 +16,8 @@ BUILDS = [
     lambda groups: fs.SGD(groups, momentum=0.5, master_weights="compact"),
     lambda groups: fs.NovoGrad(groups, ema=0.5, ema_buffers=torch.nn.BatchNorm1d(2)),
     lambda groups: fs.BertAdam([groups[0], groups[1] | {"is_embedding": True}], lr=0.1),
+    lambda groups: fs.Adafactor(groups),
+    lambda groups: fs.Prodigy(groups),
 ]
 KEYS = ["step", "exp_avg", "exp_avg_codes", "exp_avg_scales", "ema", "row_step", "bf16_remainder", "fp16_master"]
 KEYS += ["b1_correction", "b2_correction", "fusedstep", "params", "param_names", "keys", "rule", "buffers", "lr"]

@@ -36,6 +36,7 @@ from fusedstep.rules.newton_schulz import Coefficients, NewtonSchulz, polar_expr
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
+_MOST_PARTS = 65536  # of a split matrix
 _SCALES = ("original", "match_rms_adamw", "spectral_unclamped")
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32, "float64": torch.float64}
 _ADAMW = {"betas": (0.9, 0.95), "eps": 1e-8}
@@ -237,7 +238,9 @@ def _split(group: Group) -> tuple[tuple[int, ...], int]:
     if dim > 1:
         raise ValueError(f"invalid split_dim: {dim} (it must be 0 for rows, or 1 for columns)")
     is_ratio = isinstance(given, Sequence) and len(given) > 0
-    shares = (
-        [checks.integer("split", x, low=1) for x in given] if is_ratio else [1] * checks.integer("split", given, low=1)
-    )
-    return tuple(share // math.gcd(*shares) for share in shares), dim
+    parts = len(given) if is_ratio else checks.integer("split", given, low=1)
+    if parts > _MOST_PARTS:
+        raise ValueError(f"invalid split: {checks.shown(given)} (it must make at most {_MOST_PARTS:,} parts)")
+    shares = [checks.integer("split", x, low=1) for x in given] if is_ratio else [1] * parts
+    common = math.gcd(*shares)
+    return tuple(share // common for share in shares), dim
