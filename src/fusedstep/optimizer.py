@@ -74,6 +74,7 @@ class Optimizer(torch.optim.Optimizer):
 
     _engine: Engine
     _fixed: ClassVar[Mapping[str, Any]] = {}  # options that no checkpoint or pickle may change
+    _more_options: ClassVar[Collection[str]] = ()  # that a group may have, though the constructor does not
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], keywords: Keywords) -> None:
         given: dict[str, Any] = dict(keywords)
@@ -89,7 +90,8 @@ class Optimizer(torch.optim.Optimizer):
         self._start(Settings(**inherited | given))
         if "schedule" in inherited.keys() - given.keys():
             self._engine.store.progress["step"] = steps
-        self._check_options(defaults)
+        if not inherited:  # or they must suit the groups' own options, which are checked next
+            self._check_options(defaults)
         self._chosen: Collection[str] = given.keys()
         super().__init__(params, defaults)
         del self._chosen
@@ -140,8 +142,9 @@ class Optimizer(torch.optim.Optimizer):
     # Groups
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict) and progress.KEY in param_group:
-            param_group = dict(param_group)  # it is another optimizer's
+        is_anothers = isinstance(param_group, dict) and progress.KEY in param_group
+        if is_anothers:
+            param_group = dict(param_group)
             inherit.warn_of_lost(param_group, self._engine.settings, getattr(self, "_chosen", ()))
         groups = self.param_groups
         self.param_groups = groups[:0]  # torch would refuse a shared parameter without naming it
@@ -153,7 +156,7 @@ class Optimizer(torch.optim.Optimizer):
         if len(named) > 1:
             raise ValueError("all optimizer param groups should be with/without names")
         param_group.update({key: _unwrapped(param_group[key]) for key in self.defaults})
-        self._check_keys(param_group)
+        self._check_keys(param_group, hints=not is_anothers)
         self._check_options(param_group)
         if not {id(p) for group in groups for p in group["params"]}.isdisjoint(map(id, param_group["params"])):
             Roster.of([*groups, param_group], {})
@@ -165,10 +168,12 @@ class Optimizer(torch.optim.Optimizer):
         _read_rate(reader)
         return self._options(reader)
 
-    def _check_keys(self, group: dict[str, Any]) -> None:
+    def _check_keys(self, group: dict[str, Any], hints: bool) -> None:
         settings = self._engine.settings
         known = {*self.defaults, *SETTINGS, *_IF_GIVEN, progress.KEY}
         known |= {"params", "param_names", "is_embedding", "maximize"}
+        known |= set(self._more_options)
+        usual = {*known, *_SCHEDULERS_KEYS}
         for key, value in group.items():
             if key in SETTINGS and (key not in self.defaults or callable(value)):
                 # ZeroRedundancyOptimizer puts the constructor's keywords into the groups, copies them back from
@@ -179,7 +184,7 @@ class Optimizer(torch.optim.Optimizer):
                 if key in ("clip", "spike_guard") and settings.needs_global_norm and settings.norm_group is None:
                     self._warn_of_local_norm()
                 group[key] = self.defaults.get(key, _SEE_OPTIMIZER)
-            elif key not in {*known, *_SCHEDULERS_KEYS} and (hint := checks.nearest(str(key), known, cutoff=0.8)):
+            elif hints and key not in usual and (hint := checks.nearest(str(key), known, cutoff=0.8)):
                 warnings.warn(f"the group key {key!r} is not an option; did you mean {hint!r}?", stacklevel=4)
 
     def _warn_of_local_norm(self) -> None:

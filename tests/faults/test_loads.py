@@ -44,6 +44,8 @@ def test_another_librarys_adam_is_known_by_its_moments(rule):
     saved["param_groups"] = [{"params": [0], "lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-6}]
     assert_refused(rule([parameter(3)]), saved, "has .*exp_avg_sq")
     fs.AdamW([parameter(3)]).load_state_dict(saved)
+    saved["param_groups"][0]["correct_bias"] = False
+    assert_refused(fs.AdamW([parameter(3)]), saved, "correct_bias=False")
 
 
 def test_an_older_torchs_groups_and_sparse_adams_load():
@@ -91,6 +93,21 @@ def test_an_average_that_nobody_advances_is_dropped_at_the_first_step():
     later = fs.SGD([weight], ema=0.9)
     later.load_state_dict(plain.state_dict())
     assert torch.equal(later.export(torch.nn.ParameterList([weight]), averaged=True)["0"], weight)
+
+
+def test_an_average_that_the_user_has_carried_along_is_not_trusted():
+    weight = parameter(3)
+    plain, later = train(fs.SGD([weight])), fs.SGD([weight], ema=0.9)
+    plain.state[weight]["ema"] = torch.zeros(3)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        later.load_state_dict(plain.state_dict())
+    assert "ema" not in later.state[weight]
+
+
+def test_a_schedule_that_is_a_function_stays_in_charge_and_is_saved_so():
+    optimizer = fs.BertAdam([parameter(3)], lr=0.1, schedule=lambda step: 0.5)
+    optimizer.load_state_dict(train(fs.BertAdam([parameter(3)], lr=0.1, t_total=9)).state_dict())
+    assert (train(optimizer).report.lr, optimizer.state_dict()["param_groups"][0]["schedule"]) == ((0.05,), None)
 
 
 def test_a_run_without_a_spike_guard_does_not_hand_on_its_history():

@@ -44,6 +44,15 @@ def test_a_keyword_that_is_passed_again_wins():
     assert move(fs.SGD(old.param_groups, clip=None, schedule=lambda step: 1 / step)) == 1
 
 
+def test_inherited_keywords_are_checked_against_the_groups_and_not_the_defaults():
+    bert = fs.BertAdam([torch.zeros(1)], lr=0.1, max_grad_norm=-1, clip=0.5)
+    muon = fs.Muon.for_model(torch.nn.Linear(1, 1, bias=False), 0.1, clip=0.5)
+    for old in (bert, muon):
+        new = type(old)(old.param_groups, lr=0.1)
+        gradients = [torch.ones_like(p) for group in new.param_groups for p in group["params"]]
+        assert step_with(new, gradients).clip_factor == pytest.approx(0.5, rel=1e-4)
+
+
 ROUTES = {
     "another rule": lambda old: fs.Adam(old.param_groups),
     "copied groups": lambda old: fs.SGD(copy.deepcopy(old.param_groups)),

@@ -24,5 +24,5 @@ def is_refusal(error):
 
 def run(test):
     warnings.simplefilter("ignore")
-    atheris.Setup(sys.argv, test)
+    atheris.Setup([*sys.argv, "-len_control=0", "-max_len=96"], test)
     atheris.Fuzz()

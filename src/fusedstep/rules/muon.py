@@ -119,6 +119,8 @@ class Muon(Optimizer):
     `split=3`, or a ratio such as `(4, 1, 1)`, takes a fused matrix apart along `split_dim`.
     """
 
+    _more_options = tuple(_ADAMW)
+
     def __init__(
         self,
         params: ParamsT,

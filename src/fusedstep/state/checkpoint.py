@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -216,7 +217,11 @@ def _merge(owner: Owner, live: dict[str, Any], saved: Mapping[str, Any]) -> dict
     for key, value in saved.items():
         if value is None and live.get(key) is True and key not in ("foreach", "fused"):
             raise ValueError(f"the checkpoint's option {checks.shown(key)} is None, not True or False")
-    ignored = {*_OURS_TO_KEEP, progress.KEY, *(set(SETTINGS) - owner.defaults.keys())}
+    if saved.get("correct_bias") is False and "correct_bias" not in live:  # of the AdamW that transformers had
+        raise ValueError("the checkpoint was trained with correct_bias=False, which this optimizer cannot go on with")
+    # BertAdam's "schedule" is an option of the groups, unless the constructor was given a function.
+    keywords = (key for key in SETTINGS if key not in owner.defaults or getattr(owner.settings, key) is not None)
+    ignored = {*_OURS_TO_KEEP, progress.KEY, *keywords}
     return live | convert.copied({key: value for key, value in saved.items() if key not in ignored}) | dict(owner.fixed)
 
 
@@ -276,6 +281,11 @@ def _load_entry(
         missing = _missing_from_foreign(owner, name, held, part, options.rule)
     if missing:
         raise ValueError(f"the checkpoint's state of {name} lacks {', '.join(sorted(missing))}")
+    if owner.settings.ema is not None and part.keys and AVERAGE in held.difference(part.keys):
+        del source[AVERAGE]
+        warnings.warn(
+            f"the checkpoint's {AVERAGE!r} was not kept up by ema=, so the average starts afresh", stacklevel=1
+        )
     averages = owner.settings.ema is not None or AVERAGE in (part.keys or ())
     if not source or not convert.is_at_hand(param):  # it is checked at the parameter's first step
         entry = convert.copied(source)
