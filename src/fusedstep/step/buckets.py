@@ -73,7 +73,7 @@ class Bucket:
         }
 
 
-def sort(slots: Iterable[Slot], replicas: dist.ProcessGroup | None) -> list[Bucket]:
+def sort(slots: Iterable[Slot], replicas: dist.ProcessGroup | None, saves_memory: bool) -> list[Bucket]:
     """It goes by whole shapes only, so all ranks make the same buckets."""
     kinds: defaultdict[object, list[Slot]] = defaultdict(list)
     for slot in slots:
@@ -83,7 +83,7 @@ def sort(slots: Iterable[Slot], replicas: dist.ProcessGroup | None) -> list[Buck
         first = members[0]
         splitting = shards.row_group(first.param)
         group = splitting if shards.is_distributed(first.param) else replicas
-        limit = _CPU_BUCKET if first.device.type == "cpu" else _DEVICE_BUCKET
+        limit = _CPU_BUCKET if first.device.type == "cpu" or saves_memory else _DEVICE_BUCKET
         for part in _cut(members, limit * (1 if group is None else min(group.size(), _MOST_RANKS))):
             buckets.append(Bucket(first.rounds, first.device, group, splitting is not None, _stack(part)))
     _give_scratch(buckets)

@@ -256,7 +256,8 @@ class Plan:
         outlines = [passes.outline(each, clamps) for each in rules if not passes.needs(each).matrices]
         plain = (slot for slot in slots if not slot.has_scratch)
         self.updating += recorder.passes(Batch.sort(plain, lambda slot: slot.rounds), outlines)
-        for bucket in buckets.sort((slot for slot in slots if slot.has_scratch), self._replicas):
+        offloads = any(static.offload for static in self._statics)
+        for bucket in buckets.sort((slot for slot in slots if slot.has_scratch), self._replicas, offloads):
             self.updating += recorder.bucket(bucket)
         self.updating += recorder.write_back(slots)
         if workspace := {device: size for device, size in recorder.workspace.items() if device.type != "cpu"}:
