@@ -5,6 +5,7 @@ fails the check. Most of the tests' time is Triton compiling on the CPU, so thei
 """
 
 import argparse
+import contextlib
 import json
 import os
 import shutil
@@ -68,10 +69,18 @@ def fault_of_benchmark(results):
     return None
 
 
+def stop(child):
+    """With all that it has started."""
+    if child.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+
+
 class Check:
     def __init__(self, log, scratch, simulated):
         self._log, self._scratch, self._simulated = log, scratch, simulated
         self._start, self._patience = time.monotonic(), 20 if simulated else 1
+        self._children = []
         self.verdicts = {}  # a fault, or None
 
     def say(self, text):
@@ -98,10 +107,15 @@ class Check:
         """Side by side, and no longer than to `until` seconds after the start."""
         with ThreadPoolExecutor(min(len(parts), len(os.sched_getaffinity(0)))) as pool:
             running = {pool.submit(self._run, part, until * self._patience, len(parts) == 1): part for part in parts}
-            for done in as_completed(running):
-                name, (fault, output) = running[done].name, done.result()
-                self.verdicts[name] = fault
-                self.say(f"{output}== {name}: {fault or 'passed'}, at {time.monotonic() - self._start:.0f} s\n")
+            try:
+                for done in as_completed(running):
+                    name, (fault, output) = running[done].name, done.result()
+                    self.verdicts[name] = fault
+                    self.say(f"{output}== {name}: {fault or 'passed'}, at {time.monotonic() - self._start:.0f} s\n")
+            finally:  # Ctrl-C does not reach the parts, which have process groups of their own
+                pool.shutdown(wait=False, cancel_futures=True)
+                for child in list(self._children):
+                    stop(child)
 
     def _run(self, part, until, is_alone):
         """A part that runs alone writes to the log as it goes."""
@@ -112,14 +126,14 @@ class Check:
         environment |= {"PYTHONUNBUFFERED": "1", **(part.environment or {})}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
         with subprocess.Popen(part.command, cwd=TESTS, env=environment, start_new_session=True, **pipes) as child:
-            timer, lines = threading.Timer(seconds, os.killpg, (child.pid, signal.SIGKILL)), []
+            timer, lines = threading.Timer(seconds, stop, [child]), []
+            self._children.append(child)
             timer.start()
             for line in child.stdout:
                 self.say(line.rstrip("\n")) if is_alone else lines.append(line)
-            was_stopped = timer.finished.is_set() or child.wait() == -signal.SIGKILL
-            timer.cancel()
+        timer.cancel()
         fault = f"exit status {child.returncode}" if child.returncode else part.fault()
-        return "stopped" if was_stopped else fault, "".join(lines)
+        return "stopped" if child.returncode == -signal.SIGKILL else fault, "".join(lines)
 
 
 def main(arguments=None):

@@ -1,4 +1,4 @@
-"""What a step asks of the device, counted on the simulator, for GPT-2's 148 tensors at a small width."""
+"""What a step asks of the device, counted on the simulator, for as many tensors as GPT-2 has."""
 
 import pytest
 import simulator
@@ -6,18 +6,14 @@ import torch
 from twin import gradients_for, parameter
 
 import fusedstep as fs
-from fusedstep.cli.bench import gpt2
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 
 
-@pytest.fixture(params=["GPT-2's proportions", "equal sizes"])
-def params(request):
-    shapes = [[max(size // 192, 1) for size in shape] for shape in gpt2.SMALL.shapes]
-    if request.param == "equal sizes":
-        shapes = [(4, 4) if k % 3 else (16,) for k in range(len(shapes))]
-    assert len(shapes) == 148
-    return [parameter(*shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
+@pytest.fixture
+def params():
+    """Tensors of equal size fill the most buckets inside backward."""
+    return [parameter(*((4, 4) if k % 3 else (16,)), dtype=torch.bfloat16, device="cuda") for k in range(148)]
 
 
 def adamw(params, clip):
