@@ -18,6 +18,7 @@ from fusedstep.cli import main
 from fusedstep.cli.demo import checkpoint, command, recipe, timing, training
 from fusedstep.cli.demo.corpus import Corpus
 from fusedstep.cli.demo.model import next_byte_loss, transformer
+from fusedstep.cli.demo.ranks import Ranks
 
 STEPS = 24  # past one periodic checkpoint
 TEXT = "".join(f"{n} times {n % 7} makes {n * (n % 7)}, the café’s waiter said.\n" for n in range(60))
@@ -149,7 +150,7 @@ def test_16_bits_follow_torch_on_fp32_masters_and_resume_exactly(precision, scal
         ("SGD, lr=0.5, clip=0.25", 0.5, lambda norm: 0.25 / norm),
         ("adam_inverse_sqrt,lr=1e-3,warmup_init_lr=1e-5", 1e-5, lambda norm: min(1, 1 / norm)),
         ("bertadam,lr=1e-3,max_grad_norm=1e3", 1e-3, lambda norm: 1),
-        ("rprop,lr=1e-3", 1e-3, lambda norm: 1),
+        ("rprop,lr=1e-3", 1e-3, lambda norm: min(1, 1 / norm)),
     ],
 )
 def test_a_spec_is_clipped_where_it_can_be_and_otherwise_runs_as_written(spec, rate, clip_factor, text, tmp_path):
@@ -313,3 +314,18 @@ def test_two_processes_in_16_bits(mode, precision, scale, text, tmp_path):
 )
 def test_the_last_lines_say_who_was_faster(ours, theirs, words):
     assert words in command._speed(timing.Timing(ours, theirs, 10, "peer", ("numba",)))
+
+
+def test_muon_is_routed_and_timed_against_torchs():
+    chosen = recipe.Recipe(optimizer="muon,lr=0.01")
+    routing = chosen.build_optimizer(chosen.model()).routing
+    assert [routing[name] for name in ("0.weight", "1.qkv.weight", "9.1.weight")] == ["adamw", "muon", "adamw"]
+    status, out, _ = demo("--steps", 1, "--optimizer", chosen.optimizer)
+    assert status == 0 and "clip_grad_norm_ + Muon + AdamW" in out
+
+
+def test_schedule_free_is_scored_at_its_average():
+    run = training.Training(recipe.Recipe(optimizer="adamwschedulefree"), Corpus(TEXT, "text"), Ranks())
+    run.run(2, None)
+    in_training = run.model[0].weight.clone()
+    assert not run.whole_model()[0].weight.equal(in_training)

@@ -13,7 +13,7 @@ def build(spec, **keywords):
 
 def rates(optimizer, steps):
     [weight] = optimizer.param_groups[0]["params"]
-    return [optimizer.apply_gradients([(torch.ones(3), weight)]).lr[0] for _ in range(steps)]
+    return [optimizer.apply_gradients([(torch.ones_like(weight), weight)]).lr[0] for _ in range(steps)]
 
 
 @pytest.mark.parametrize("name", [name for name in fs.__all__ if hasattr(getattr(fs, name), "add_param_group")])
@@ -29,6 +29,12 @@ def test_adam_is_xlms(name):
     assert type(optimizer) is fs.AdamW
     assert (optimizer.defaults["eps_hat"], optimizer.defaults["weight_decay"]) == (True, 0)
     assert build(f"{name},weight_decay=0.1").defaults["weight_decay"] == 0.1
+
+
+def test_a_model_gives_its_names_and_muon_its_routing():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8, bias=False), torch.nn.Linear(8, 8, bias=False))
+    assert fs.from_spec(model, "sgd").param_groups[0]["param_names"] == ["0.weight", "1.weight"]
+    assert fs.from_spec(model, "muon,lr=0.01").routing == {"0.weight": "muon", "1.weight": "adamw"}
 
 
 def test_adamw_keeps_torchs_defaults():

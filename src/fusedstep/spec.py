@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch import nn
 from torch.optim.optimizer import ParamsT
 
 from fusedstep import checks, schedules
@@ -68,7 +69,7 @@ def _cosine(
 
 @dataclass(frozen=True)
 class _Recipe:
-    cls: Callable[..., Optimizer]
+    cls: type[Optimizer]
     presets: Mapping[str, Any] = field(default_factory=dict)
     schedule: Callable[..., schedules.XlmWarmup] | None = None
 
@@ -94,7 +95,7 @@ def _defaults(function: Callable[..., object]) -> dict[str, Any]:
 
 
 _XLM_ADAM = {"eps_hat": True, "weight_decay": 0}
-_CLASSES = (
+CLASSES: tuple[type[Optimizer], ...] = (
     AdamW,
     SGD,
     Adadelta,
@@ -121,7 +122,7 @@ _RECIPES = {
     "adam": _Recipe(AdamW, _XLM_ADAM),
     "adam_inverse_sqrt": _Recipe(AdamW, _XLM_ADAM, _inverse_sqrt),
     "adam_cosine": _Recipe(AdamW, _XLM_ADAM, _cosine),
-    **{cls.__name__.lower(): _Recipe(cls) for cls in _CLASSES},
+    **{cls.__name__.lower(): _Recipe(cls) for cls in CLASSES},
 }
 _OURS = frozenset(_RECIPES)
 
@@ -135,25 +136,45 @@ def register(name: str, cls: type[Optimizer]) -> None:
     _RECIPES[name.lower()] = _Recipe(cls)
 
 
-def from_spec(params: ParamsT, spec: str, **keywords: Any) -> Optimizer:
+def from_spec(params: ParamsT | nn.Module, spec: str, **keywords: Any) -> Optimizer:
     """The optimizer that `spec` names. `keywords` are more options, for those that a string cannot hold.
 
     Spaces and letter case do not matter. A value is a number, `true`, `false`, `none` or a word: nothing is evaluated.
-    As in XLM, `adam` is `AdamW(eps_hat=True, weight_decay=0)`. docs/coming-from.md lists the names.
+    As in XLM, `adam` is `AdamW(eps_hat=True, weight_decay=0)`. docs/reference.md lists the names.
+    `params` may be the model itself, whose parameters `muon` then sorts as `Muon.for_model` does.
 
     >>> optimizer = fs.from_spec(torch.nn.Linear(2, 1).parameters(), "adam, lr=1e-4, beta2=0.98", clip=5.0)
     >>> type(optimizer).__name__, optimizer.defaults["lr"], optimizer.defaults["betas"]
     ('AdamW', 0.0001, (0.9, 0.98))
     """
+    cls, options = read(spec, keywords)
+    if not isinstance(params, nn.Module):
+        return cls(params, **options)
+    return cls.for_model(params, **options) if issubclass(cls, Muon) else cls(params.named_parameters(), **options)
+
+
+def arguments_of(cls: type[Optimizer]) -> dict[str, Any]:
+    """The class's own options, with their defaults."""
+    return _Recipe(cls).arguments()
+
+
+def read(
+    spec: str,
+    keywords: Mapping[str, Any],
+    fallbacks: Callable[[type[Optimizer]], Mapping[str, Any]] = lambda cls: {},
+    cls: type[Optimizer] | None = None,
+) -> tuple[type[Optimizer], dict[str, Any]]:
+    """The class and its options. `fallbacks` stand in for its defaults. With `cls`, the name only serves in errors."""
     if not isinstance(spec, str):
         raise TypeError(f"invalid spec: {checks.shown(spec)} (it must be a string such as 'adam,lr=1e-4')")
     if len(spec) > _LONGEST:
         raise ValueError(f"invalid spec: it has {len(spec):,} characters, and the limit is {_LONGEST:,}")
     name, *items = (item.strip() for item in spec.lower().split(","))
-    if name not in _RECIPES:
+    if cls is None and name not in _RECIPES:
         raise ValueError(_unknown("optimizer", name, _RECIPES))
-    recipe = _RECIPES[name]
-    options = _options(name, [item for item in items if item], keywords)
+    recipe = _RECIPES[name] if cls is None else _Recipe(cls)
+    recipe = replace(recipe, presets={**recipe.presets, **fallbacks(recipe.cls)})
+    options = _options(name, recipe, [item for item in items if item], keywords)
     arguments = recipe.arguments()
 
     if options.keys() & (betas := recipe.betas()).keys():
@@ -170,12 +191,12 @@ def from_spec(params: ParamsT, spec: str, **keywords: Any) -> Optimizer:
     for key, default in arguments.items():
         if default is inspect.Parameter.empty and key not in options:
             raise ValueError(f"{name} has no default for {key}: write '{name},{key}=...'")
-    return recipe.cls(params, **{**recipe.presets, **options})
+    return recipe.cls, {**recipe.presets, **options}
 
 
-def _options(name: str, items: list[str], keywords: dict[str, Any]) -> dict[str, Any]:
+def _options(name: str, recipe: _Recipe, items: list[str], keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The spec's items and the keywords together, each known to the optimizer and given once."""
-    keys, arguments = _RECIPES[name].keys(), _RECIPES[name].arguments()
+    keys, arguments = recipe.keys(), recipe.arguments()
     pairs = [key for key, default in arguments.items() if isinstance(default, tuple) and key != "ns_coefficients"]
     options = dict(keywords)
     for item in items:

@@ -18,6 +18,12 @@ def unwrap(optimizer: object) -> Optimizer | None:
     return optimizer if isinstance(optimizer, Optimizer) else None
 
 
+def set_mode(optimizer: object, training: bool) -> None:
+    """A schedule-free optimizer keeps other weights in the model for training than for evaluating and saving."""
+    if (switch := getattr(unwrap(optimizer), "train" if training else "eval", None)) is not None:
+        switch()
+
+
 class Link:
     """A trainer's hold on one optimizer, for the length of a run."""
 

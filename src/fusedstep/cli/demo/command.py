@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", type=str.lower, choices=PRECISIONS, default="fp32", help="of weights and gradients (fp32)")
     add("--device", type=str.lower, default="cpu", metavar="NAME", help="such as cuda, cuda:1 or mps (%(default)s)")
     add("--resume", type=Path, metavar="FILE", help=f"continue from FILE if it exists; save every {SAVE_EVERY} steps")
-    add("--optimizer", metavar="SPEC", help="such as 'lion,lr=5e-4' (default: AdamW with warm-up and cosine decay)")
+    add("--optimizer", metavar="SPEC", help="such as 'muon,lr=0.01' (default: AdamW with warm-up and cosine decay)")
     add("--logdir", type=Path, metavar="DIR", help="write log.jsonl and TensorBoard's events there")
     add("--parallel", type=str.lower, choices=MODES, help="how the processes that torchrun started share the model")
     add("--seed", type=int, default=0, metavar="N", help="of the first weights and the batches (%(default)s)")
@@ -108,7 +108,7 @@ def _speed(times: timing.Timing) -> str:
     ratio = max(ours, theirs) / min(ours, theirs)
     verdict = f"{'fusedstep' if ours < theirs else 'torch'}'s step was {ratio:.1f} times as fast"
     return (
-        f"back end: {', '.join(times.backends) or 'none (the optimizer is one of torch.optim)'}\n"
+        f"back end: {', '.join(times.backends)}\n"
         f"fusedstep's step: {1e3 * ours:.2f} ms, {ours / (ours + times.gradients):.1%} of an iteration\n"
         f"torch's step: {1e3 * theirs:.2f} ms, {theirs / (theirs + times.gradients):.1%} of an iteration "
         f"({times.peer})\n"

@@ -10,6 +10,7 @@ import torch
 
 import fusedstep as fs
 from fusedstep.cli.demo.model import transformer
+from fusedstep.optimizer import Optimizer
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 STEPS = 1000
@@ -34,14 +35,14 @@ class Recipe:
     def model(self) -> torch.nn.Sequential:
         return transformer(self.seed, PRECISIONS[self.precision])
 
-    def build_optimizer(self, model: torch.nn.Module, stats: bool = False) -> torch.optim.Optimizer:
+    def build_optimizer(self, model: torch.nn.Module, stats: bool = False) -> Optimizer:
         wishes: dict[str, Any] = {"seed": self.seed, "stats": stats}
         if self.optimizer is None:
             return adamw(model, **wishes)
-        # A spec may set these itself, and BertAdam and torch's own classes do not take them all.
+        # A spec may set these itself, and BertAdam does not take them all.
         granted = {}
         for key, value in (wishes | {"clip": CLIP}).items():
             with contextlib.suppress(ValueError):
-                fs.from_spec(model.named_parameters(), self.optimizer, **{key: value})
+                fs.from_spec(model, self.optimizer, **{key: value})
                 granted[key] = value
-        return fs.from_spec(model.named_parameters(), self.optimizer, **granted)
+        return fs.from_spec(model, self.optimizer, **granted)

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
+import fusedstep as fs
 from fusedstep.cli.bench.torch_peers import masters_of
 from fusedstep.cli.demo.corpus import Corpus
 from fusedstep.cli.demo.model import next_byte_loss
 from fusedstep.cli.demo.ranks import Ranks
 from fusedstep.cli.demo.recipe import CLIP, Recipe
+from fusedstep.state.names import unwrapped
 
 _WARM_UP = 2  # rounds
 
@@ -28,7 +30,7 @@ class Timing:
     theirs: float
     gradients: float  # forward and backward
     peer: str
-    backends: tuple[str, ...]  # none if the spec named one of torch's own classes
+    backends: tuple[str, ...]
 
 
 def measure(recipe: Recipe, corpus: Corpus, ranks: Ranks, rounds: int) -> Timing:
@@ -51,24 +53,33 @@ def measure(recipe: Recipe, corpus: Corpus, ranks: Ranks, rounds: int) -> Timing
                 seconds.append(ranks.clock() - middle)
                 gradients.append(middle - start)
     ours, theirs = map(statistics.median, times)
-    backends = getattr(getattr(optimizer, "report", None), "backends", ())
+    backends = () if optimizer.report is None else optimizer.report.backends
     return Timing(ours, theirs, statistics.median(gradients), peer, backends)
 
 
 def _peer(model: nn.Module, ours: torch.optim.Optimizer) -> tuple[str, Callable[[], None]]:
     """Clipping and torch's class of the same name, or else AdamW: fused where it can be, and on fp32 masters."""
-    cls: Any = getattr(torch.optim, type(ours).__name__, torch.optim.AdamW)
-    arguments = inspect.signature(cls).parameters
-    shared = (arguments.keys() & ours.defaults.keys()) - {"fused", "foreach"}
-    options = {key: ours.defaults[key] for key in shared} if cls.__name__ == type(ours).__name__ else {}
-    form = "fused" if "fused" in arguments else "foreach"
     params: list[Any] = list(model.parameters())
     masters: list[Any] = params if params[0].dtype is torch.float32 else masters_of(params)
-    optimizer = cls(masters, **options, **{form: True})
+    if isinstance(ours, fs.Muon):  # torch's takes only matrices
+        names = [unwrapped(name) for name, _ in model.named_parameters()]
+        parts: dict[str, list[Any]] = {"muon": [], "adamw": []}
+        for name, master in zip(names, masters, strict=True):
+            parts[ours.routing[name]].append(master)
+        optimizers = [torch.optim.Muon(parts["muon"]), torch.optim.AdamW(parts["adamw"], fused=True)]
+        name = "clip_grad_norm_ + Muon + AdamW(fused=True)"
+    else:
+        cls: Any = getattr(torch.optim, type(ours).__name__, torch.optim.AdamW)
+        arguments = inspect.signature(cls).parameters
+        shared = (arguments.keys() & ours.defaults.keys()) - {"fused", "foreach", "capturable"}
+        options = {key: ours.defaults[key] for key in shared} if cls.__name__ == type(ours).__name__ else {}
+        form = "fused" if "fused" in arguments else "foreach"
+        optimizers, name = [cls(masters, **options, **{form: True})], f"clip_grad_norm_ + {cls.__name__}({form}=True)"
 
     def update() -> None:
         nn.utils.clip_grad_norm_(masters, CLIP)
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
 
     @torch.no_grad()
     def through_masters() -> None:
@@ -79,5 +90,4 @@ def _peer(model: nn.Module, ours: torch.optim.Optimizer) -> tuple[str, Callable[
         for master, param in zip(masters, params, strict=True):
             param.copy_(master)
 
-    name = f"clip_grad_norm_ + {cls.__name__}({form}=True)"
     return (name, update) if masters is params else (f"{name} on fp32 masters", through_masters)

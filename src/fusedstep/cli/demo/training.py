@@ -21,6 +21,7 @@ from fusedstep.cli.demo.corpus import Corpus
 from fusedstep.cli.demo.model import next_byte_loss
 from fusedstep.cli.demo.ranks import Ranks, gathered, load_weights
 from fusedstep.cli.demo.recipe import Recipe
+from fusedstep.integrations.link import set_mode
 
 SAVE_EVERY = 20  # steps
 Logger = Callable[[fs.StepReport], object]
@@ -61,7 +62,8 @@ class Training:
         return stop
 
     def whole_model(self) -> nn.Module:
-        """A copy on the CPU, which needs no other rank."""
+        """A copy to evaluate on the CPU, which needs no other rank."""
+        set_mode(self.optimizer, training=False)
         model = self.recipe.model()
         model.load_state_dict(gathered(self.model.state_dict()))
         return model
