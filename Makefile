@@ -26,6 +26,8 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install -q -e ".[dev]"
+	@# Without torchvision: PyPI's does not import beside a CPU build of torch, and it then breaks transformers too.
+	$(BIN)/pip install -q --no-deps "timm>=1.0.32,<1.1"
 	touch $@
 
 gpu-check:

@@ -41,14 +41,28 @@ def test_trainer_finetune(run):
 
 
 def test_lora(run, tmp_path):
-    pytest.importorskip("peft")
-    scope = run("lora.py", 5)
-    optimizer = scope["trainer"].optimizer.optimizer
-    assert optimizer.report.step == 5
+    pytest.importorskip("trl")
+    trainer = run("lora.py", 5)["trainer"]
+    optimizer = trainer.optimizer.optimizer
+    assert (optimizer.report.step, optimizer.defaults["state_format"]) == (5, "bf16")
     assert [len(group["params"]) for group in optimizer.param_groups] == [2, 0]
-    [started_at_zero] = (param for name, param in scope["model"].named_parameters() if "lora_B" in name)
+    [started_at_zero] = (param for name, param in trainer.model.named_parameters() if "lora_B" in name)
     assert started_at_zero.count_nonzero() == started_at_zero.numel()
     assert (tmp_path / "runs/lora/adapter_model.safetensors").exists()
+
+
+def test_timm_finetune(run, timm, capsys):
+    report = run("timm_finetune.py", 40)["optimizer"].report
+    first, last = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
+    assert last < first / 2 and min(report.lr) < max(report.lr)
+
+
+def test_the_recipes_quote_the_examples():
+    page = (EXAMPLES.parent / "docs" / "recipes.md").read_text(encoding="utf-8")
+    quotes = re.findall(r"<!-- from: (\S+) -->\n```python\n(.*?)```", page, re.DOTALL)
+    assert [name for name, _ in quotes] == ["lora.py", "timm_finetune.py"]
+    for name, quote in quotes:
+        assert quote in (EXAMPLES / name).read_text(encoding="utf-8")
 
 
 def test_lightning_module(run):
@@ -61,8 +75,8 @@ def test_lightning_module(run):
 def test_the_adapters_need_only_their_own_library():
     code = """
 import sys
-sys.modules.update(transformers=None, accelerate=None, lightning=None, pytorch_lightning=None)
-from fusedstep.integrations import FusedStepMixin
+sys.modules.update(transformers=None, accelerate=None, lightning=None, pytorch_lightning=None, timm=None)
+from fusedstep.integrations import FusedStepMixin, register_with_timm
 try:
     from fusedstep.integrations import FusedTrainer
 except ImportError as error:

@@ -4,7 +4,20 @@ import math
 
 import pytest
 import torch
-from toy_regression import LIMIT, LR, STEPS, Net, assert_reaches, batches, by_norm, decay, oracle, rows, weights
+from toy_regression import (
+    LIMIT,
+    LR,
+    STEPS,
+    Net,
+    assert_reaches,
+    batches,
+    by_norm,
+    decay,
+    oracle,
+    rows,
+    schedule_free,
+    weights,
+)
 
 import fusedstep as fs
 
@@ -14,13 +27,6 @@ transformers = pytest.importorskip("transformers")
 from fusedstep.integrations import FusedTrainer  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:fusedstep skipped")
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    yield
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-    accelerate.state.GradientState._reset_state()
 
 
 @pytest.fixture
@@ -36,6 +42,7 @@ def build(tmp_path):
             model=model,
             args=args,
             train_dataset=rows(data or batches()),
+            eval_dataset=rows(batches(count=1)),
             optimizers=(optimizer and optimizer(model.parameters()), None),
             optimizer_cls_and_kwargs=given,
         )
@@ -134,6 +141,92 @@ def test_fused_trainer_builds_the_optimizer_from_the_arguments(build, options, c
     assert_reaches(trainer.model, weights(reference.model))
     for key in ("grad_norm", "learning_rate"):
         assert logged(trainer, key) == pytest.approx(logged(reference, key), rel=1e-5)
+
+
+def test_the_static_method_still_answers_without_a_trainer(build):
+    assert FusedTrainer.get_optimizer_cls_and_kwargs(build().args)[0] is fs.AdamW
+    assert FusedTrainer.get_optimizer_cls_and_kwargs(build(optim_args="lion").args) == (fs.Lion, {"lr": LR})
+
+
+@pytest.mark.parametrize(
+    ("options", "cls", "expected"),
+    [
+        ({"optim_args": "state_format=int8"}, fs.AdamW, {"state_format": "int8", "lr": LR, "weight_decay": 0.2}),
+        ({"optim_args": " Beta1=0.5, lr=0.25", "adam_beta2": 0.75}, fs.AdamW, {"betas": (0.5, 0.75), "lr": 0.25}),
+        ({"optim_args": "lion,weight_decay=0.5"}, fs.Lion, {"betas": (0.9, 0.99), "lr": LR, "weight_decay": 0.5}),
+        ({"optim_args": "adam"}, fs.AdamW, {"eps_hat": True, "weight_decay": 0.2}),
+        ({"optim_args": "adafactor", "optim": "adafactor"}, fs.Adafactor, {"lr": LR}),
+        ({"optim_args": "momentum=0.5,state_format=bf16", "optim": "sgd"}, fs.SGD, {"state_format": "bf16"}),
+        ({"optim_args": "amsgrad=true", "given": (fs.Adam, {"eps": 0.5})}, fs.Adam, {"amsgrad": True, "eps": 0.5}),
+        ({"optim_args": "muon,master_weights=compact"}, fs.Muon, {"master_weights": "compact", "weight_decay": 0.2}),
+        ({"given": (fs.Muon, {"momentum": 0.5})}, fs.Muon, {"momentum": 0.5, "lr": LR}),
+        ({"optim_args": "rank=4", "optim": "adafactor"}, transformers.Adafactor, {"lr": LR}),
+    ],
+)
+@pytest.mark.filterwarnings("error:optim_args")
+def test_optim_args_is_a_spec(build, options, cls, expected):
+    trainer = build(weight_decay=0.2, **options)
+    optimizer = trainer.create_optimizer()
+    assert type(optimizer) is cls and trainer.create_optimizer() is optimizer
+    assert {key: optimizer.param_groups[0][key] for key in expected} == expected
+    assert (optimizer.param_groups[-1]["weight_decay"], trainer.args.weight_decay) == (0, 0.2)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"optim_args": "state_fromat=int8"}, "optim_args.*did you mean 'state_format'"),
+        ({"optim_args": "muno"}, "did you mean 'muon'"),
+        ({"optim_args": "state_format=int9"}, "invalid state_format"),
+        ({"optim_args": "lr=1,amsgrad"}, "must be key=value"),
+        ({"optim_args": "weight_decay=much"}, "invalid weight_decay"),
+        ({"optim_args": "state_format=int8", "optim": "adafactor"}, "optim='adafactor' would ignore"),
+        ({"optim_args": "lion", "given": (fs.AdamW, {})}, "names Lion, but"),
+    ],
+)
+def test_a_bad_spec_is_refused(build, options, words):
+    with pytest.raises(ValueError, match=words):
+        build(**options).train()
+
+
+def test_a_spec_beside_a_ready_optimizer_warns(build):
+    with pytest.warns(UserWarning, match="optim_args has no effect"):
+        build(optimizer=adamw(), optim_args="state_format=int8").create_optimizer()
+
+
+def test_muon_is_routed_and_resumes(build, tmp_path):
+    def deeper():
+        torch.manual_seed(0)
+        model = Net()
+        model.first = torch.nn.Sequential(model.first, torch.nn.Tanh(), torch.nn.Linear(8, 8))
+        return model
+
+    whole, resumed = (build(model=deeper(), optim_args="muon") for _ in range(2))
+    whole.train()
+    assert [name for name, kind in whole.optimizer.optimizer.routing.items() if kind == "muon"] == ["first.2.weight"]
+    model = deeper()
+    stepper = fs.Stepper(fs.Muon.for_model(model, LR, weight_decay=0, clip=LIMIT, schedule=lambda k: decay(k - 1)))
+    for batch in batches():
+        stepper.optimize(model(**batch)["loss"])
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    assert weights(whole.model).equal(weights(model)) and weights(resumed.model).equal(weights(model))
+
+
+def test_schedule_free_is_evaluated_saved_and_left_at_its_average(build, tmp_path):
+    from safetensors.torch import load_file
+
+    options = {"optim_args": "adamwschedulefree", "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    whole = build(**options, eval_strategy="steps", eval_steps=2)
+    whole.train()
+    saved = Net()
+    saved.load_state_dict(load_file(tmp_path / "checkpoint-3" / "model.safetensors"))
+    assert_reaches(saved, weights(schedule_free(3)))
+    assert_reaches(whole.model, weights(schedule_free(STEPS)))
+    losses = [entry["eval_loss"] for entry in whole.state.log_history if "eval_loss" in entry]
+    assert losses == pytest.approx([schedule_free(k)(**batches()[0])["loss"].item() for k in (2, 4, 6)], rel=1e-5)
+    resumed = build(**options, save_strategy="no")
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    assert weights(resumed.model).equal(weights(whole.model))
 
 
 def test_a_class_takes_its_missing_rate_from_the_arguments(build):

@@ -4,7 +4,19 @@ import math
 
 import pytest
 import torch
-from toy_regression import LIMIT, LR, STEPS, Net, assert_reaches, batches, by_norm, decay, oracle, weights
+from toy_regression import (
+    LIMIT,
+    LR,
+    STEPS,
+    Net,
+    assert_reaches,
+    batches,
+    by_norm,
+    decay,
+    oracle,
+    schedule_free,
+    weights,
+)
 
 import fusedstep as fs
 from fusedstep.integrations import FusedStepMixin
@@ -219,6 +231,31 @@ def test_manual_optimization_with_several_optimizers():
     assert_reaches(module.nets[2], oracle(batches(bad=[1]), by_norm(LIMIT), decay).weights)
     assert module.logged("grad_norm/0") == pytest.approx(first.norms, rel=1e-5)
     assert [module.history[-1].get(f"skipped_steps/{k}") for k in range(3)] == [0, None, 1]
+
+
+class ScheduleFree(Fused):
+    def configure_optimizers(self):
+        return fs.AdamWScheduleFree(self.parameters(), LR)
+
+    def validation_step(self, batch, batch_idx):
+        self.validated[self.global_step] = weights(self)
+
+    def val_dataloader(self):
+        self.validated = {}
+        return torch.utils.data.DataLoader(batches(count=1), batch_size=None)
+
+
+@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
+def test_schedule_free_is_validated_saved_and_left_at_its_average(tmp_path):
+    saver = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
+    whole, saved, resumed = ScheduleFree(), ScheduleFree(), ScheduleFree()
+    fit(whole, val_check_interval=4, num_sanity_val_steps=0, callbacks=[saver], enable_checkpointing=True)
+    torch.testing.assert_close(whole.validated, {4: weights(schedule_free(4))}, rtol=0, atol=2e-6)
+    assert_reaches(whole, weights(schedule_free(STEPS)))
+    saved.load_state_dict(torch.load(tmp_path / "step=3.ckpt", weights_only=True)["state_dict"])
+    assert_reaches(saved, weights(schedule_free(3)))
+    fit(resumed, batches()[3:], tmp_path / "step=3.ckpt", max_epochs=2, max_steps=STEPS)
+    assert weights(resumed).equal(weights(whole))
 
 
 def test_the_mixin_serves_pytorch_lightning_too():

@@ -20,7 +20,7 @@ class Net(nn.Module):
             nn.init.normal_(param, std=0.5, generator=generator)
 
     def forward(self, x, labels):
-        guess = self.second(self.first(x.to(self.first.weight.dtype)).tanh())
+        guess = self.second(self.first(x.to(self.second.weight.dtype)).tanh())
         return {"loss": (guess - labels).square().mean()}
 
 
@@ -76,6 +76,20 @@ def oracle(data, clip=None, schedule=None, make=None, model=None):
             optimizer.step()
             scheduler.step()
     return Run(weights(model), norms, rates)
+
+
+def schedule_free(steps):
+    """A model at schedule-free AdamW's average, by the paper's three sequences at a constant rate."""
+    model = Net().double()
+    x, z, v = weights(model), weights(model), 0
+    for t, batch in enumerate(batches()[:steps], 1):
+        nn.utils.vector_to_parameters(0.9 * x + 0.1 * z, model.parameters())
+        g = torch.cat([part.flatten() for part in torch.autograd.grad(model(**batch)["loss"], model.parameters())])
+        v = 0.999 * v + 0.001 * g * g
+        z = z - LR * g / ((v / (1 - 0.999**t)).sqrt() + 1e-8)
+        x = x + (z - x) / t
+    nn.utils.vector_to_parameters(x, model.parameters())
+    return model
 
 
 def assert_reaches(model, expected):

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from fusedstep.integrations.lightning import FusedStepMixin
+from fusedstep.integrations.timm import register_with_timm
 
 if TYPE_CHECKING:
     from fusedstep.integrations.huggingface import FusedTrainer
 
-__all__ = ["FusedStepMixin", "FusedTrainer"]
+__all__ = ["FusedStepMixin", "FusedTrainer", "register_with_timm"]
 
 
 def __getattr__(name: str) -> Any:

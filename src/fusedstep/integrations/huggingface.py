@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import functools
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from fusedstep import clip
-from fusedstep.integrations.link import Link, unwrap
+from fusedstep.integrations.link import Link, set_mode, unwrap
 from fusedstep.optimizer import Optimizer
-from fusedstep.rules.adagrad import Adagrad
-from fusedstep.rules.adam import Adam, AdamW
-from fusedstep.rules.rmsprop import RMSprop
-from fusedstep.rules.sgd import SGD
 
 try:
     import accelerate  # type: ignore[import-untyped]  # noqa: F401 (Trainer cannot run without it)
@@ -20,12 +21,8 @@ try:
 except ImportError as error:
     raise ImportError("FusedTrainer needs transformers and accelerate: pip install transformers accelerate") from error
 
-_COUNTERPARTS = {
-    torch.optim.AdamW: AdamW,
-    torch.optim.SGD: SGD,
-    torch.optim.Adagrad: Adagrad,
-    torch.optim.RMSprop: RMSprop,
-}
+from fusedstep.integrations import arguments
+
 _DEFAULT_LIMIT = TrainingArguments.max_grad_norm
 
 
@@ -51,6 +48,11 @@ class _Monitor(TrainerCallback):
         states: Any = state.stateful_callbacks
         self.saved = states.setdefault("FusedTrainer", {"skipped_steps": 0})
 
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        set_mode(kwargs["optimizer"], training=True)
+
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
@@ -61,38 +63,90 @@ class _Monitor(TrainerCallback):
             # Accelerate's record of a GradScaler's skip, by which Trainer holds its scheduler.
             kwargs["optimizer"]._is_overflow = not self.link.applied
 
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        # The end of training would be too late: by then Trainer may have loaded the best checkpoint's weights.
+        set_mode(kwargs["optimizer"], training=False)
+
     def release(self) -> None:
         if self.link is not None:
             self.link.hand_over(None)
         self.link = None
 
 
+class _Choose:
+    """`get_optimizer_cls_and_kwargs` is static in Trainer, but a method in some subclasses, so this one is both."""
+
+    def __get__(self, trainer: FusedTrainer | None, owner: type[FusedTrainer]) -> Callable[..., arguments.Choice]:
+        return functools.partial(self._choose, owner if trainer is None else trainer)
+
+    @staticmethod
+    def _choose(trainer: Any, args: TrainingArguments, model: Any = None) -> arguments.Choice:
+        choose = super(FusedTrainer, trainer).get_optimizer_cls_and_kwargs  # type: ignore[misc]
+        given = getattr(trainer, "_fused_choice", None)
+        if given is None and not arguments.have_a_spec(args):
+            cls, keywords = choose(args, model)
+            return arguments.COUNTERPARTS.get(cls, cls), keywords
+        # The other bases are asked as if for torch's AdamW, to learn what they add to it.
+        plain = copy.copy(args)
+        plain.optim, plain.optim_args = "adamw_torch", None
+        usual, theirs = Trainer.get_optimizer_cls_and_kwargs(plain, model)[1], choose(plain, model)[1]
+        groups = {key: theirs.pop(key) for key in arguments.GROUP_KEYS if key in theirs}
+        added = {key: value for key, value in theirs.items() if key not in usual or usual[key] != value}
+        cls, keywords = arguments.for_trainer(arguments.resolve(args, given, {} if given else added))
+        if isinstance(trainer, FusedTrainer):
+            trainer._fused_has_chosen = True
+        return cls, keywords if keywords.keys() & arguments.GROUP_KEYS else groups | keywords
+
+
 class FusedTrainer(Trainer):
     """A `transformers.Trainer` that leaves clipping to the fused step, and holds its scheduler when a step is skipped.
 
-    Given no optimizer, it builds fusedstep's from the `TrainingArguments`. Its logs have the true `grad_norm` and the
-    count of `skipped_steps`. With another library's optimizer it does exactly what `Trainer` does.
+    Given no optimizer, it builds fusedstep's from the `TrainingArguments`, and reads their `optim_args` as a spec. Its
+    logs have the true `grad_norm` and the count of `skipped_steps`. With another library's optimizer it does exactly
+    what `Trainer` does. It combines with a subclass in either order: `class Mine(FusedTrainer, SFTTrainer)`.
     """
 
     _fused_monitor = _Monitor()  # idle: it is never called
+    _fused_choice: arguments.Choice | None = None  # the user's class, while the optimizer is being made
+    _fused_has_chosen = False
 
-    @staticmethod
-    def get_optimizer_cls_and_kwargs(args: TrainingArguments, model: Any = None) -> tuple[Any, Any]:
-        cls, kwargs = Trainer.get_optimizer_cls_and_kwargs(args, model)
-        return _COUNTERPARTS.get(cls, cls), kwargs
+    get_optimizer_cls_and_kwargs: Any = _Choose()
 
-    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
-        given = self.optimizer_cls_and_kwargs
-        if given is not None and isinstance(given[0], type) and issubclass(given[0], Optimizer):
-            # Trainer would ignore the arguments, and silently train at the class's default rate.
-            defaults: dict[str, Any] = {"lr": self.args.learning_rate}
-            if issubclass(given[0], Adam):
-                defaults |= {"betas": (self.args.adam_beta1, self.args.adam_beta2), "eps": self.args.adam_epsilon}
-            self.optimizer_cls_and_kwargs = given[0], defaults | given[1]
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        with self._choosing(*args, **kwargs) if self.optimizer is None else contextlib.nullcontext():
+            optimizer = super().create_optimizer(*args, **kwargs)
+        if (
+            self.args.optim_args
+            and not self._fused_has_chosen
+            and (unwrap(optimizer) or arguments.have_a_spec(self.args))
+        ):
+            warnings.warn("optim_args has no effect, as FusedTrainer did not build the optimizer", stacklevel=2)
+        return optimizer
+
+    @contextlib.contextmanager
+    def _choosing(self, model: Any = None) -> Iterator[None]:
+        """Trainer gives its groups the arguments' decay, and asks no subclass for groups if it is given a class."""
+        given, decay = self.optimizer_cls_and_kwargs, self.args.weight_decay
+        is_ours = given is not None and isinstance(given[0], type) and issubclass(given[0], Optimizer)
         try:
-            return super().create_optimizer(model)
+            if self.args.optim_args if is_ours else given is None and arguments.have_a_spec(self.args):
+                _, options = arguments.resolve(self.args, given, {"weight_decay": decay})
+                self.args.weight_decay = options["weight_decay"]
+            if is_ours:
+                self._fused_choice, self._fused_has_chosen = given, False
+                chosen = self.get_optimizer_cls_and_kwargs(self.args, self.model if model is None else model)
+                if not self._fused_has_chosen:  # a subclass has not asked its bases
+                    chosen, self._fused_has_chosen = arguments.for_trainer(arguments.resolve(self.args, given)), True
+                self.optimizer_cls_and_kwargs = chosen
+            yield
         finally:
-            self.optimizer_cls_and_kwargs = given
+            self.optimizer_cls_and_kwargs, self.args.weight_decay, self._fused_choice = given, decay, None
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        set_mode(self.optimizer, training=False)
+        super().save_model(*args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_deepspeed_enabled or (self.is_fsdp_enabled and not self.accelerator.is_fsdp2):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fusedstep import checks, clip
-from fusedstep.integrations.link import Link, unwrap
+from fusedstep.integrations.link import Link, set_mode, unwrap
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -20,7 +20,7 @@ _ALGORITHMS: dict[str, type[clip.GlobalNorm | clip.Value]] = {"norm": clip.Globa
 
 
 class _Monitor(Callback):
-    """Counts and logs the steps. It is a callback because modules so often override these hooks without `super()`."""
+    """Counts and logs the steps, and switches modes. It is a callback, as modules seldom call `super()` in hooks."""
 
     def __init__(self) -> None:
         # All by the optimizer's place in `trainer.optimizers`.
@@ -64,7 +64,25 @@ class _Monitor(Callback):
             pl_module.log(f"skipped_steps{suffix}", float(self._skips[place]))
         self._unlogged.clear()
 
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        for optimizer in trainer.optimizers:
+            set_mode(optimizer, training=True)
+
+    def on_validation_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        for optimizer in trainer.optimizers:
+            set_mode(optimizer, training=False)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """No hook comes before Lightning collects the weights, so those of training are replaced here."""
+        ours = [optimizer for optimizer in map(unwrap, trainer.optimizers) if optimizer is not None]
+        if any(group.get("train_mode") for optimizer in ours for group in optimizer.param_groups):
+            self.on_validation_start(trainer)
+            checkpoint["state_dict"] = trainer.strategy.lightning_module_state_dict()
+            if "optimizer_states" in checkpoint:
+                checkpoint["optimizer_states"] = list(map(trainer.strategy.optimizer_state, trainer.optimizers))
+
+    def on_train_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self.on_validation_start(trainer)
         for link in self._links.values():
             link.hand_over(None)
         self._links, self._unlogged, self.clipped = {}, set(), set()

@@ -1,0 +1,122 @@
+"""Chooses an optimizer from Hugging Face's `TrainingArguments`, whose `optim_args` is read as a spec."""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+from transformers import TrainingArguments
+
+from fusedstep import spec
+from fusedstep.optimizer import Keywords, Optimizer
+from fusedstep.rules.adagrad import Adagrad
+from fusedstep.rules.adam import Adam, AdamW
+from fusedstep.rules.adamax import Adamax
+from fusedstep.rules.muon import Muon
+from fusedstep.rules.nadam import NAdam
+from fusedstep.rules.radam import RAdam
+from fusedstep.rules.rmsprop import RMSprop
+from fusedstep.rules.schedule_free import AdamWScheduleFree
+from fusedstep.rules.sgd import SGD
+from fusedstep.state.names import unwrapped
+
+Choice: TypeAlias = tuple[Any, dict[str, Any]]
+"""A class and its keywords, as Trainer takes them."""
+
+COUNTERPARTS: dict[Any, type[Optimizer]] = {
+    torch.optim.AdamW: AdamW,
+    torch.optim.SGD: SGD,
+    torch.optim.Adagrad: Adagrad,
+    torch.optim.RMSprop: RMSprop,
+}
+GROUP_KEYS = ("params", "optimizer_dict")  # under which a subclass of Trainer hands over groups of its own
+_ADAMS = (Adam, Adamax, NAdam, RAdam, AdamWScheduleFree)
+_USUAL_ADAM = {
+    "betas": (TrainingArguments.adam_beta1, TrainingArguments.adam_beta2),
+    "eps": TrainingArguments.adam_epsilon,
+}
+_BY_OPTIM: dict[Any, type[Optimizer]] = {
+    "adamw_torch": AdamW,
+    "adamw_torch_fused": AdamW,
+    "sgd": SGD,
+    "adagrad": Adagrad,
+    "rmsprop": RMSprop,
+}
+
+
+def have_a_spec(args: TrainingArguments) -> bool:
+    """Whether `optim_args` is meant for fusedstep. Another library's optimizer reads it in its own way."""
+    if not args.optim_args:
+        return False
+    if args.optim in _BY_OPTIM or _has_name(args):
+        return True
+    keys = {item.partition("=")[0].strip().lower() for item in args.optim_args.split(",")}
+    if ours := sorted(keys & Keywords.__annotations__.keys()):
+        optim = getattr(args.optim, "value", args.optim)
+        raise ValueError(
+            f"optim_args sets {ours[0]}, which optim={optim!r} would ignore, as it is not one of fusedstep's: "
+            "begin optim_args with the name of a rule, such as 'adamw,'"
+        )
+    return False
+
+
+def _has_name(args: TrainingArguments) -> bool:
+    first = (args.optim_args or "").partition(",")[0]
+    return bool(first.strip()) and "=" not in first
+
+
+def resolve(args: TrainingArguments, given: Choice | None, inherited: Mapping[str, Any] = {}) -> Choice:
+    """`given` is the user's `optimizer_cls_and_kwargs`, and `inherited` what the trainer's other bases would pass."""
+    cls, keywords = given or (_BY_OPTIM.get(args.optim, AdamW), {})
+
+    def fallbacks(chosen: type[Optimizer]) -> dict[str, Any]:
+        return _defaults(args, chosen) | dict(inherited) | keywords
+
+    if not args.optim_args:
+        return cls, fallbacks(cls)
+    try:
+        if not _has_name(args):
+            return spec.read(f"{cls.__name__},{args.optim_args}", {}, fallbacks, cls)
+        named, options = spec.read(args.optim_args, {}, fallbacks)
+        if given is not None and not issubclass(cls, named):
+            raise ValueError(f"it names {named.__name__}, but optimizer_cls_and_kwargs has {cls.__name__}")
+        return named if given is None else cls, options
+    except ValueError as error:
+        raise ValueError(f"invalid optim_args: {error}") from None
+
+
+def _defaults(args: TrainingArguments, cls: type[Optimizer]) -> dict[str, Any]:
+    """Trainer would leave these out for a class of the user's, which would then train at its default rate."""
+    defaults: dict[str, Any] = {"lr": args.learning_rate}
+    adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    if issubclass(cls, Muon):
+        chosen = {key: value for key, value in adam.items() if value != _USUAL_ADAM[key]}
+        return defaults | {"weight_decay": args.weight_decay, "adamw": chosen}
+    return defaults | adam if issubclass(cls, _ADAMS) else defaults
+
+
+def for_trainer(choice: Choice) -> Choice:
+    """Muon sorts the parameters itself, so it needs the model, which Trainer gives only to a factory."""
+    cls, keywords = choice
+    if not issubclass(cls, Muon):
+        return choice
+
+    def factory() -> Callable[..., Optimizer]:
+        return lambda model, **options: _routed(cls, model, options)
+
+    return factory, keywords
+
+
+def _routed(cls: Any, model: torch.nn.Module, options: dict[str, Any]) -> Optimizer:
+    """The trainer's own groups may have rates of their own, and weights from outside the model, such as a loss's."""
+    groups = [group for key in GROUP_KEYS for group in options.pop(key, ())]
+    names = {id(param): unwrapped(name) for name, param in model.named_parameters()}
+    rated = [(names.get(id(param)), group["lr"]) for group in groups if "lr" in group for param in group["params"]]
+    overrides = {glob.escape(name): {"lr": rate} for name, rate in rated if name is not None}
+    optimizer: Optimizer = cls.for_model(model, **options | {"overrides": overrides | options.get("overrides", {})})
+    for g, group in enumerate(groups):
+        if others := [(f"group{g}.{k}", param) for k, param in enumerate(group["params"]) if id(param) not in names]:
+            optimizer.add_param_group(options["adamw"] | group | {"params": others, "use_muon": False})
+    return optimizer

@@ -1,0 +1,78 @@
+"""Registers the optimizers with timm's factory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+
+from fusedstep import spec
+from fusedstep.optimizer import Optimizer
+from fusedstep.rules.adam import Adam
+from fusedstep.rules.muon import Muon
+
+_CLASSES: tuple[type[Optimizer], ...] = (Adam, *spec.CLASSES)
+_PREFIX = "fs"  # with no underscore, at which timm would cut the name and build its own optimizer
+
+
+def register_with_timm() -> list[str]:
+    """Lets `timm.optim.create_optimizer_v2` build "fsadamw", "fslion", "fsmuon" and so on. Returns those names."""
+    try:
+        from timm.optim._optim_factory import OptimInfo, default_registry
+    except ModuleNotFoundError as error:
+        raise ImportError(f"register_with_timm needs {error.name}: pip install timm") from error
+
+    known, names = default_registry.list_optimizers(), []
+    for cls in _CLASSES:
+        name, arguments = cls.__name__.lower(), spec.arguments_of(cls)
+        names.append(_PREFIX + name)
+        if names[-1] in known:
+            continue
+        # timm's "sgd" has Nesterov's momentum, for one.
+        theirs = (default_registry.get_optimizer_info(name).defaults if name in known else None) or {}
+        info = OptimInfo(
+            name=names[-1],
+            opt_class=partial(_build, cls),
+            description=f"fusedstep.{cls.__name__}",
+            has_eps="eps" in arguments,
+            has_momentum="momentum" in arguments,
+            has_betas="betas" in arguments or cls is Muon,
+            num_betas=len(arguments.get("betas", (0, 0))),
+            defaults={key: value for key, value in theirs.items() if key in arguments},
+        )
+        default_registry.register(info)
+    return sorted(names)
+
+
+def _build(cls: Any, params: Iterable[Any], **options: Any) -> torch.optim.Optimizer:
+    groups = list(params)
+    groups = groups if groups and isinstance(groups[0], dict) else [{"params": groups}]
+    for key in {"weight_decay", "foreach"} - spec.arguments_of(cls).keys():  # timm passes these to every class
+        if key == "weight_decay" and any(group.get(key) for group in (options, *groups)):
+            raise ValueError(f"{cls.__name__} has no weight decay")
+        options.pop(key, None)
+    if cls is Muon:
+        adamw: dict[str, Any] = {key: options.pop(key) for key in ("betas", "eps") if key in options}
+        groups = [part for group in groups for part in _for_muon(group, adamw)]
+        options = {"adjust_lr_fn": "match_rms_adamw"} | options
+    optimizer: torch.optim.Optimizer = cls(groups, **options)
+    if options.get("schedule") is not None:
+        # Layer-wise decay is applied by timm's schedulers, and this schedule takes their place.
+        for group in optimizer.param_groups:
+            group["lr"] = group["lr"] * group.pop("lr_scale", 1)
+    return optimizer
+
+
+def _for_muon(group: dict[str, Any], adamw: dict[str, Any]) -> list[dict[str, Any]]:
+    """Vectors, and whatever `fallback_list` names, go to AdamW."""
+    matrices: list[Any] = []
+    others: list[Any] = []
+    for item in group["params"]:
+        shape = (item[1] if isinstance(item, tuple) else item).shape
+        # A leading 1 marks a class token or a table of positions.
+        is_matrix = len(shape) > 1 and shape[0] > 1 and shape[1:].numel() > 1 and not group.get("use_fallback")
+        (matrices if is_matrix else others).append(item)
+    parts = [group | {"params": matrices}, adamw | group | {"params": others, "use_muon": False}]
+    return [part for part in parts if part["params"]]
