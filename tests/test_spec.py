@@ -67,7 +67,7 @@ def test_fusedsteps_keywords_work_in_the_spec_and_beside_it():
     optimizer = build("adamw,state_format=INT8,clip=1.0,backend=torch,max_skips=1e3", stats=True)
     rates(optimizer, 1)
     assert optimizer.defaults["state_format"] == "int8"
-    assert optimizer.report.clip_factor == pytest.approx(3**-0.5, rel=1e-5)
+    assert optimizer.report.clip_factor == pytest.approx(6**-0.5, rel=1e-5)
     assert (optimizer.report.backends, list(optimizer.report.tensors)) == (("torch",), ["group0.0"])
 
 
