@@ -21,6 +21,7 @@ from fusedstep.scan import mark_written
 from fusedstep.state import convert, surgery
 from fusedstep.state.convert import Adopter, Entry
 from fusedstep.state.layout import Layout, check_weight
+from fusedstep.state.live import prepare
 from fusedstep.step.replay import Engine
 
 ParamGroups = list[dict[str, Any]]
@@ -40,7 +41,7 @@ def prepared(engine: Engine, place: int, source: Entry | None = None) -> tuple[L
     check_weight(name, param)
     live = engine.store.state.get(param, {}) if source is None else source
     home = devices.for_verdict([shards.local(param).device])
-    return convert.prepare(name, param, live, options, engine.settings.ema is not None, home=home)
+    return prepare(name, param, live, options, engine.settings.ema is not None, home=home)
 
 
 def require_average(engine: Engine, caller: str) -> None:

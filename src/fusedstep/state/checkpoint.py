@@ -18,6 +18,7 @@ from fusedstep.compiler.rule import Rule
 from fusedstep.options import SETTINGS, GroupOptions, Settings
 from fusedstep.state import buffers, convert, foreign, origins, progress, recognise
 from fusedstep.state.convert import Entry
+from fusedstep.state.export import exported
 from fusedstep.state.layout import Layout
 from fusedstep.state.names import unwrapped as unwrapped
 from fusedstep.state.store import Store
@@ -59,7 +60,7 @@ def save(owner: Owner) -> dict[str, Any]:
                 raise ValueError(f"the state of {owner.names[id(param)]} is a {type(entry).__name__}, not a dict")
             is_users_average = not averages and not origins.is_ours(entry.get(AVERAGE))
             if entry:
-                entry = state[indices[id(param)]] = convert.export(dict(entry), param, averages)
+                entry = state[indices[id(param)]] = exported(dict(entry), param, averages)
             keys.append(" ".join(key for key in _held(entry) if not (key == AVERAGE and is_users_average)))
         packed = {key: _plain(value) for key, value in group.items() if key not in ignored}
         packed[progress.KEY] = record | {"rule": _rule_name(owner.options(group).rule), "keys": keys}

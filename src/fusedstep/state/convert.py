@@ -8,7 +8,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
@@ -24,15 +23,13 @@ from fusedstep.compiler.formats.moments import Float, Int8, Kind, MomentFormat
 from fusedstep.compiler.passes import AVERAGE, COUNT, ROW_COUNTS
 from fusedstep.compiler.rule import Rule
 from fusedstep.compiler.values import BLOCK
-from fusedstep.options import GroupOptions
 from fusedstep.parallel import shards
-from fusedstep.state import origins, pinned, progress, surgery
+from fusedstep.state import origins, pinned, progress
 from fusedstep.state.layout import Layout, block_rows, channels_moved
 
 Entry: TypeAlias = dict[str, Any]
 
-_CODES, _SCALES = "_codes", "_scales"
-_SMALL = 16384  # elements: a saved array of up to this size is a copy
+CODES, SCALES = "_codes", "_scales"
 _COUNT_DTYPES = (torch.int64, torch.int32, torch.float64, torch.float32)
 
 
@@ -43,35 +40,9 @@ def is_at_hand(param: torch.Tensor) -> bool:
     return param.requires_grad or (param.numel() > 0 and param.dtype.to_real() in floats.DTYPES)
 
 
-def export(entry: Entry, param: torch.Tensor, averages: bool) -> Entry:
-    """The saved form of an entry: one that torch's optimizers load, gloo gathers, and any number of ranks split."""
-    entry = surgery.mended(entry, param, averages) if is_at_hand(param) else entry
-    saved = dict(entry)
-    for key, value in entry.items():
-        if not isinstance(value, torch.Tensor) or not isinstance(key, str) or not has_memory(value):
-            continue
-        shard, codes = shards.local(value), entry.get(key.removesuffix(_SCALES) + _CODES)
-        if key == COUNT:
-            saved[key] = value.to(devices.CPU, torch.float64, copy=True)
-        elif value.dtype is torch.int16 and key in weights.MASTER_ARRAYS:
-            flat = shard.contiguous().as_strided((shard.numel(),), (1,))
-            saved[key] = shards.wrap(flat.view(torch.uint8).view(*shard.shape, 2), param, (*value.shape, 2))
-        elif key.endswith(_SCALES) and codes is not None and _needs_a_scale_each(value, codes):
-            rows, columns = block_rows(shards.local(codes))
-            repeated = shard.repeat_interleave(BLOCK, dim=1)[:rows, :columns]
-            saved[key] = shards.wrap(repeated.reshape(shards.local(codes).shape).contiguous(), param)
-        if type(saved[key]) is torch.Tensor and saved[key].numel() <= _SMALL:
-            saved[key] = saved[key].detach().clone()
-    return saved
-
-
 def has_memory(value: torch.Tensor) -> bool:
     """It has none while its storage is freed for offloading."""
     return (found := origins.memory(value)) is not None and (found.nbytes() > 0 or not shards.local(value).numel())
-
-
-def _needs_a_scale_each(scales: torch.Tensor, codes: torch.Tensor) -> bool:
-    return not _scales_follow_rows(codes) and scales.shape != codes.shape
 
 
 def copied(values: Mapping[Any, Any], device: torch.device | None = None) -> dict[Any, Any]:
@@ -88,67 +59,9 @@ def copied(values: Mapping[Any, Any], device: torch.device | None = None) -> dic
     return result
 
 
-def _scales_follow_rows(param: torch.Tensor) -> bool:
+def scales_follow_rows(param: torch.Tensor) -> bool:
     """Whether each shard's blocks are blocks of the whole tensor too. If not, each element saves its own scale."""
     return param.dim() > 1 and shards.keeps_rows_whole(param)
-
-
-def prepare(
-    name: str,
-    param: torch.Tensor,
-    live: Any,
-    options: GroupOptions,
-    averages: bool,
-    is_sparse: bool = False,
-    home: torch.device = devices.CPU,
-    gradient: torch.Tensor | None = None,
-) -> tuple[Layout, Entry]:
-    """A parameter's live state as a step needs it, in a new dict. What the user has put there stays if it can."""
-    if not isinstance(live, Mapping):
-        raise ValueError(f"the state of {name} is a {type(live).__name__}, not a dict")
-    source, options = surgery.mended(live, param, averages), options.for_param(name, param)
-    if not averages and origins.is_ours(source.get(AVERAGE)):
-        del source[AVERAGE]
-        _warn("the state has a moving average, which is dropped: without ema= it would fall behind the weights")
-    layout = Layout.of(param, options, averages, is_sparse, source)
-    if source:
-        formats = tuple(_format_for(source.get(m.key), m, param, options.state_format) for m in layout.moments)
-        layout = dataclasses.replace(layout, moments=formats)
-    if layout.channels_last and not _keeps_channels_last(layout, source, gradient):
-        layout = dataclasses.replace(layout, channels_last=False)
-    entry = Adopter(name, param, source, home, offloads=options.offload).bind(options.rule, layout)
-    origins.remember(param, {key: entry[key] for key in layout.keys}, live.values())
-    for key in filter(live.__contains__, layout.keys):
-        if origins.is_shared(live[key]) and origins.memory(entry[key]) is not origins.memory(live[key]):
-            _warn(
-                f"the state {key!r} is in shared memory, but a step cannot use it as it is ({live[key].dtype} on "
-                f"{live[key].device}), so other processes will not see it change: this one goes on with a copy"
-            )
-    return layout, entry
-
-
-def _keeps_channels_last(layout: Layout, source: Entry, gradient: torch.Tensor | None) -> bool:
-    """Changing the blocks rounds the moments again, which pays only if a kernel can then take the gradient."""
-    orders = {getattr(source[key], "ndim", 0) == 3 for key in layout.keys if key.endswith(_SCALES) and key in source}
-    if not any(isinstance(moment, Int8) for moment in layout.moments):
-        return False
-    return True in orders or (not orders if gradient is None else gradient.movedim(1, -1).is_contiguous())
-
-
-def _format_for(value: Any, asked: MomentFormat, param: torch.Tensor, mode: str) -> MomentFormat:
-    """The user's own tensor keeps a dtype that torch would use, but for fp16, in which a square underflows."""
-    if not (origins.is_shared(value) or (mode == "fp32" and _is_the_users(value))):
-        return asked
-    usable = floats.arithmetic(param.dtype), torch.bfloat16 if param.dtype is torch.bfloat16 else None
-    return Float(asked.key, asked.kind, value.dtype.to_real()) if value.dtype in usable else asked
-
-
-def _is_the_users(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and not origins.is_ours(value)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 class Adopter:
@@ -324,7 +237,11 @@ class Adopter:
         """
         weight = self._weight
         in_order = base.same_order(value, weight) if base.is_dense(weight) else base.is_dense(value)
-        if not in_order and (origins.is_shared(value) or _is_the_users(value)) and origins.memory(value) in self._given:
+        if (
+            not in_order
+            and (origins.is_shared(value) or origins.is_the_users(value))
+            and origins.memory(value) in self._given
+        ):
             in_order = not overlap.overlaps_itself(value)
         fits = in_order and not value.is_inference() and value.dtype == dtype and self._is_in_place(value)
         if not fits or (self._copies if copies is None else copies):
@@ -332,7 +249,7 @@ class Adopter:
         self._entry[key] = shards.wrap(value, self._param)
 
     def _keep_scales(self, key: str, scales: torch.Tensor) -> None:
-        if _scales_follow_rows(self._param):
+        if scales_follow_rows(self._param):
             scales = shards.wrap(scales, self._param, (len(self._param), *scales.shape[1:]))
         self._entry[key] = scales
 
@@ -347,7 +264,7 @@ class Adopter:
             if target.key in self._source:
                 raise self._error(target.key, "it is there both as numbers and as int8 codes")
             source, arrays = self._take_int8(packed)
-            was_channels_last = arrays[target.key + _SCALES].dim() == 3 and source.per_block
+            was_channels_last = arrays[target.key + SCALES].dim() == 3 and source.per_block
             # A load leaves the blocks as they are, since the weight's layout may yet change.
             if source == target and was_channels_last != self._channels_last and not self._copies:
                 self._convert(source, arrays, wide := Float(target.key, target.kind, torch.float32))
@@ -376,7 +293,7 @@ class Adopter:
         rows, columns = block_rows(self._weight)
         blocks = (rows, -(-columns // BLOCK))
         live = self._source.get(scales_key)
-        if _scales_follow_rows(self._param):
+        if scales_follow_rows(self._param):
             whole = len(self._param), blocks[1]
             scales = self._take(scales_key, whole, (*whole, 1) if self._param.dim() > 3 else whole, self._param.shape)
         elif type(live) is torch.Tensor and live.shape == blocks and not self._copies:

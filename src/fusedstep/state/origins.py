@@ -67,6 +67,10 @@ def is_ours(value: object) -> bool:
     return (found := memory(value)) is not None and found in _ours
 
 
+def is_the_users(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not is_ours(value)
+
+
 def last_seen(value: object) -> Seen | None:
     return None if (found := memory(value)) is None else _seen.get(found)
 

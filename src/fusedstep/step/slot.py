@@ -18,9 +18,9 @@ from fusedstep.compiler.rule import Rule
 from fusedstep.options import GroupOptions, Settings
 from fusedstep.parallel import shards
 from fusedstep.scan import Look, fingerprint
-from fusedstep.state import convert
 from fusedstep.state.convert import Entry
 from fusedstep.state.layout import Layout, check_weight
+from fusedstep.state.live import prepare
 from fusedstep.step.gradients import check_pair
 
 
@@ -72,7 +72,7 @@ class Slot:
         if self.is_sparse and (needs.whole_tensor or not static.rule.sparse):
             raise ValueError(f"the gradient of {name} is sparse, which this optimizer does not take")
         averages = settings.ema is not None
-        layout, entry = convert.prepare(name, param, source, options, averages, self.is_sparse, home, gradient)
+        layout, entry = prepare(name, param, source, options, averages, self.is_sparse, home, gradient)
         self.layout = layout
         if layout.by_row and not shards.keeps_rows_whole(param):
             raise ValueError(f"{name} is updated row by row, so it can be sharded along dimension 0 only")
