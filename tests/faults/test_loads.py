@@ -143,3 +143,29 @@ def test_state_that_no_group_lists_is_refused():
     saved = optimizer.state_dict()
     saved["state"][1] = saved["state"][0]
     assert_refused(optimizer, saved, "state for 1")
+
+
+@pytest.mark.parametrize("name", [*RULES, "Muon"])
+def test_a_tensor_in_place_of_an_option_is_refused_by_name_or_is_never_read(name):
+    optimizer = getattr(fs, name)([{"params": [parameter(2, 2)], "is_embedding": False}], **RULES.get(name, {}))
+    sound = optimizer.state_dict()
+    for key in sound["param_groups"][0].keys() - {"params", "fusedstep"}:
+        saved = copy.deepcopy(sound)
+        saved["param_groups"][0][key] = torch.ones(11, 2)
+        try:
+            optimizer.load_state_dict(saved)
+        except ValueError as error:
+            assert key in str(error)
+        else:
+            assert train(optimizer).report.applied
+            optimizer.load_state_dict(sound)
+
+
+def test_a_number_of_the_whole_optimizer_is_the_trained_groups():
+    saved = train(fs.Prodigy([{"params": [parameter(3)]}, {"params": [parameter(3)]}]), 2).state_dict()
+    optimizer = fs.Prodigy([{"params": [parameter(3)]} for _ in range(3)])
+    saved["param_groups"].insert(0, optimizer.state_dict()["param_groups"][2])
+    optimizer.load_state_dict(saved)
+    assert [group["k"] for group in optimizer.param_groups] == [2, 2, 2]
+    saved["param_groups"][1]["d"] = 3.0
+    assert_refused(optimizer, saved, "differ in 'd'")

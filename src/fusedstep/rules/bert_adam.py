@@ -97,7 +97,8 @@ class BertAdam(Optimizer):
         built_in = isinstance(name, str) and t_total > 0 and group.settings.schedule is None
         b1, b2 = (group.number(key, high=1, below=True) for key in ("b1", "b2"))
         numbers = b1, b2, group.number("e"), group.number("weight_decay"), warmup, t_total
-        return BertAdamRule(*numbers, name if built_in else None, bool(group.get("is_embedding")))
+        is_embedding = checks.flag("is_embedding", group.get("is_embedding", False))
+        return BertAdamRule(*numbers, name if built_in else None, is_embedding)
 
     @classmethod
     def _options(cls, group: Group) -> GroupOptions:

@@ -201,7 +201,8 @@ class Muon(Optimizer):
         if not group.flag("use_muon"):
             betas = (0.9, 0.95) if group.get("betas") is None else group.betas()
             return AdamRule(*betas, eps, None, decay, False, False, *cautions)
-        scale = checks.choice("adjust_lr_fn", group["adjust_lr_fn"] or "original", _SCALES)
+        scale = "original" if group["adjust_lr_fn"] is None else group["adjust_lr_fn"]
+        scale = checks.choice("adjust_lr_fn", scale, _SCALES)
         iteration = NewtonSchulz(_table(group), eps, _dtype(group["ns_dtype"]))
         return MuonRule(
             group.number("momentum", high=1),

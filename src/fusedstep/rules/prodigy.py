@@ -110,6 +110,7 @@ class Prodigy(Optimizer):
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
+        is_unbounded = isinstance(growth := checks.unboxed(group["growth_rate"]), float) and growth == math.inf
         beta1, beta2 = group.betas()
         return ProdigyRule(
             beta1 or None,
@@ -119,7 +120,7 @@ class Prodigy(Optimizer):
             *group.decays(group.flag("decouple")),
             group.number("d0", above=True),
             group.number("d_coef", above=True),
-            math.inf if group["growth_rate"] == math.inf else group.number("growth_rate", above=True),
+            math.inf if is_unbounded else group.number("growth_rate", above=True),
             group.flag("use_bias_correction"),
             group.flag("safeguard_warmup"),
             checks.integer("slice_p", group["slice_p"], low=1),

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -114,6 +116,8 @@ def prepare_loading(owner: Owner, saved: Any) -> Callable[[], None]:
             if "param_names" in group:
                 values.setdefault("param_names", list(map(str, group["param_names"] or ())))
 
+    _share_numbers(owner, merged, [any(index in saved["state"] for index in group["params"]) for group in groups])
+
     with devices.outside_autograd():
         for live, group, values in zip(owner.param_groups, groups, merged, strict=True):
             options = owner.options(values)
@@ -149,6 +153,18 @@ def _progress(owner: Owner, groups: Sequence[Mapping[str, Any]], state: Mapping[
     if owner.settings.spike_guard is None:  # a guard in a later run must not judge by norms from long ago
         record["accepted"] = record["rejected"] = ""
     return record
+
+
+def _share_numbers(owner: Owner, merged: list[dict[str, Any]], has_state: list[bool]) -> None:
+    """Each group has the moments that are one number for the whole optimizer. An added group takes the others'."""
+    keys = {m.key for values in merged for m in owner.options(values).rule.moments() if m.per == "optimizer"}
+    trained = list(compress(merged, has_state)) or merged
+    for key in sorted(keys):
+        found = {checks.number(key, values[key], low=-math.inf) for values in trained if key in values}
+        if len(found) > 1:
+            raise ValueError(f"the checkpoint's groups differ in {key!r}, which is one number for the whole optimizer")
+        for values in merged if found else ():
+            values[key] = min(found)
 
 
 def _foreign_state(groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any]) -> dict[Any, Any]:
