@@ -20,7 +20,9 @@ def on_tensors(change):
     return lambda value: change(value) if isinstance(value, torch.Tensor) else value
 
 
-# None of these turns a value into another valid one, so a load that succeeds must give the run that was saved.
+# But for these options, no damage turns a value into another valid one. So a load that succeeds must give the run that
+# was saved.
+TAKES = {"negative": {"beta2_decay", "r", "weight_lr_power"}, "None": {"max_grad_norm", "beta3_warmup"}}
 DAMAGES = {
     "missing": lambda value: MISSING,
     "None": lambda value: None,
@@ -58,6 +60,8 @@ def damage(saved, path, kind):
     *parents, key = path
     for parent in parents:
         saved = saved[parent]
+    if key in TAKES.get(kind, ()) and "t_total" not in saved:  # BertAdam's max_grad_norm must be a number
+        return False
     old = saved[key]
     new = saved[key] = DAMAGES[kind](old)
     if new is MISSING:

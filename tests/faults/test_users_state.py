@@ -117,6 +117,11 @@ def test_foreign_keys_survive(trip):
     assert bits({key: optimizer.state[key] for key in outer}) == bits(outer)
 
 
+def test_an_empty_strided_weight_saves_and_loads():
+    weight = torch.nn.Parameter(torch.ones(0, 4, dtype=torch.bfloat16)[:, ::2])
+    assert reloaded(stepped(weight)).state[weight]["bf16_remainder"].shape == (0, 2)
+
+
 def test_saving_changes_nothing():
     kept, resting = parameter(3), parameter(3)
     optimizer = stepped(kept, resting)
