@@ -70,6 +70,21 @@ def test_groups_that_keep_the_models_order_are_merged():
     assert list(dict.fromkeys(name.partition(".")[0] for name in report.suspects)) == WORDS[8::-1]
 
 
+def test_groups_that_leave_the_order_open_are_settled_by_how_far_the_nan_came():
+    model = nn.Sequential(OrderedDict(embed=nn.Linear(4, 4), blocks=layers(), head=nn.Linear(4, 4)))
+    spoil_backward(model.blocks[8])
+    named = list(model.named_parameters())
+    optimizer = fs.SGD([{"params": named[2:-2]}, {"params": named[:2] + named[-2:]}])
+    assert fs.Stepper(optimizer).optimize(loss_of(model)).suspects[0] == "blocks.8.weight"
+
+
+def test_muon_remembers_its_models_order():
+    model = nn.Sequential(OrderedDict(embed=nn.Embedding(4, 8), hidden=nn.Linear(8, 8, False), head=nn.Linear(8, 4)))
+    spoil_backward(model.hidden)
+    report = fs.Stepper(fs.Muon.for_model(model)).optimize(model(torch.arange(4)).sum())
+    assert report.suspects == ("hidden.weight", "embed.weight")
+
+
 def test_a_stepper_goes_by_its_model_over_all_optimizers():
     model, file = layers(WORDS), io.StringIO()
     spoil_backward(model.eight)

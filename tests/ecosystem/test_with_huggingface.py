@@ -313,6 +313,15 @@ def test_divergence_names_the_models_tensors(build):
         build(given=(fs.AdamW, {"max_skips": 2}), data=batches(bad=[1, 2])).train()
 
 
+def test_suspects_go_by_the_models_order_under_the_optimizers_names(build):
+    def backwards(params):
+        return fs.AdamW(list(zip("abcd", params, strict=True))[::-1])
+
+    trainer = build(optimizer=backwards, data=batches(bad=[0]), max_steps=1)
+    trainer.train()
+    assert trainer.optimizer.optimizer.report.suspects == tuple("dcba")
+
+
 def test_a_torch_optimizer_is_left_to_trainer(build):
     trainer = build(optimizer=lambda params: torch.optim.AdamW(params, LR, weight_decay=0))
     trainer.train()

@@ -32,6 +32,7 @@ from fusedstep.rules import (
 from fusedstep.rules.adam import AdamRule
 from fusedstep.rules.cautious import agreeing, descend
 from fusedstep.rules.newton_schulz import Coefficients, NewtonSchulz, polar_express
+from fusedstep.state.names import unwrapped
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -170,6 +171,7 @@ class Muon(Optimizer):
         # With next to no ε, an update does not depend on the scale of the gradients.
         options = {"adjust_lr_fn": "match_rms_adamw", "eps": 1e-30, **options}
         optimizer = cls(routing.groups(model, overrides, adamw), lr, **options)
+        optimizer._engine.groups.model_order = [unwrapped(name) for name, _ in model.named_parameters()]
         if isinstance(model, torch.nn.parallel.DistributedDataParallel):
             optimizer._engine.groups.replicas = model.process_group
         return optimizer

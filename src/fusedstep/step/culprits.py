@@ -23,7 +23,7 @@ class Evidence(NamedTuple):
     """What one optimizer knows of a skip. Tensors go by their place in the roster."""
 
     roster: Roster
-    model_names: Mapping[int, str]  # by `id`, in the model's order; empty if the model is not known
+    model_order: Sequence[str]  # names; empty if the model is not known
     norms: Sequence[float]  # of the gradients; negative where there is none
     faults: Sequence[int]
     bad_weights: Sequence[int]
@@ -65,9 +65,9 @@ def _tensors(parts: Mapping[Hashable, Evidence]) -> list[_Tensor]:
     unique, tensors = namer(part.roster.names for part in parts.values()), []
     for key, part in parts.items():
         roster, faults, bad = part.roster, set(part.faults), set(part.bad_weights)
-        ranks = {identity: rank for rank, identity in enumerate(part.model_names)}
-        for place, (name, param, group) in enumerate(zip(roster.names, roster.params, roster.groups, strict=True)):
-            shown, rank = unique(key, name), ranks.get(id(param))
+        ranks = {name: rank for rank, name in enumerate(part.model_order)}
+        for place, (name, group) in enumerate(zip(roster.names, roster.groups, strict=True)):
+            shown, rank = unique(key, name), ranks.get(name)
             path = (*name.split("."),) if shown == name else (str(key), *name.split("."))
             tensors.append(_Tensor(shown, path, (key, group), rank, part.norms[place], place in faults, place in bad))
     return tensors
@@ -118,8 +118,14 @@ def _in_model_order(tensors: list[_Tensor]) -> list[_Tensor]:
             seen[tensor.path[:depth]][tensor.group][child] = None
     places = {parent: _merged(map(list, by_group.values())) for parent, by_group in seen.items()}
 
-    def position(tensor: _Tensor) -> tuple[int, list[int]]:
-        guess = [places[tensor.path[:depth]][child] for depth, child in enumerate(tensor.path)]
+    # Groups may leave open which of two siblings is first. A NaN has passed through all of the earlier one.
+    unsure = {parent for parent, by_group in seen.items() if len(by_group) > 1}
+    healthy = [tensor.path for tensor in tensors if tensor.norm >= 0 and not tensor.is_faulty]
+    spared = {path[: depth + 1] for path in healthy for depth in range(len(path)) if not path[depth].isdigit()}
+
+    def position(tensor: _Tensor) -> tuple[int, list[tuple[bool, int]]]:
+        levels = [(tensor.path[:depth], child) for depth, child in enumerate(tensor.path)]
+        guess = [(parent in unsure and (*parent, child) in spared, places[parent][child]) for parent, child in levels]
         return -1 if tensor.rank is None else tensor.rank, guess
 
     return sorted(tensors, key=position)

@@ -75,7 +75,8 @@ class Groups:
 
     def __init__(self, read_options: Callable[[Group], GroupOptions], read_rate: Callable[[Group], float]) -> None:
         self._read_options, self._read_rate = read_options, read_rate
-        self.model_names: Mapping[int, str] = {}  # by `id`, in the model's order
+        self._model_names: Mapping[int, str] = {}
+        self.model_order: Sequence[str] = ()  # the names in the model's order, if that is known
         self._settings: Settings | None = None
         self._keys: list[str] | None = None
         self._values: list[object] = []  # all but the rates
@@ -93,12 +94,12 @@ class Groups:
         self.replicas: dist.ProcessGroup | None = None  # ranks known to step with the same gradients
 
     def use_names(self, names: Mapping[int, str]) -> None:
-        self.model_names, self._keys = names, None
+        self._model_names, self.model_order, self._keys = names, list(names.values()), None
 
     def read_roster(self, groups: Sequence[dict[str, Any]]) -> Roster:
         """This alone works whatever the options are."""
         if not self._is_unchanged(groups, list(chain.from_iterable(map(dict.values, groups)))):
-            self._keys, roster = None, Roster.of(groups, self.model_names)
+            self._keys, roster = None, Roster.of(groups, self._model_names)
             self.roster = self.roster if roster.equals(self.roster) else roster
         return self.roster
 

@@ -96,7 +96,7 @@ class Report:
     ) -> None:
         self._store, self._record, self._settings = weakref.ref(store), record, settings
         self._roster, self._options, self._rates = groups.roster, groups.options, rates
-        self._model_names = groups.model_names
+        self._model_order = groups.model_order
         self._count, self._threshold, self._scale = self._record["step"] + 1, threshold, scale
         self._created: list[tuple[Verdict, dict[int, torch.Tensor]]] = []
         self._is_booked = False
@@ -191,7 +191,7 @@ class Report:
             norms = np.maximum(norms, verdict.column("norm")[: len(norms)])
         spike = self.l2_norm if self.reason == "spike" and self._head.grad_norm > self._threshold else None
         found = self._faults, self._bad_weights, self.overflowed, spike
-        return culprits.Evidence(self._roster, self._model_names, norms.tolist(), *found)
+        return culprits.Evidence(self._roster, self._model_order, norms.tolist(), *found)
 
     def write(self) -> StepReport:
         self.book()
