@@ -15,7 +15,7 @@ import fusedstep as fs
 
 NAMES = ["Adam", "AdamW", "SGD", "Adadelta", "Adagrad", "Adamax", "RMSprop", "NAdam", "RAdam", "ASGD", "Rprop"]
 VARIANTS = {
-    "Adam": [{}, {"amsgrad": True}],
+    "Adam": [{"eps": 1e-2}, {"eps": 1e-2, "amsgrad": True}],  # at 1e-8, a gradient that the decay cancels is all noise
     "SGD": [{}, {"momentum": 0}, {"nesterov": True, "dampening": 0}],
     "RMSprop": [{}, {"momentum": 0.5}],
 }
@@ -154,6 +154,7 @@ def offload_and_bring_back(run):
 
 @move
 def move_the_state(run):
+    step(run, 1)  # or arrays that an earlier surgery has left behind would be taken as cared for
     for optimizer, param in run.pick():
         entry = optimizer.state.get(param, {})
         entry.update({key: value.clone() for key, value in entry.items() if isinstance(value, torch.Tensor)})
@@ -215,7 +216,13 @@ def change_an_option(run):
     g, (key, value) = (
         run.random.randrange(len(run.ours.param_groups)),
         run.random.choice(
-            [("lr", 0.03), ("lr", torch.tensor(0.0625)), ("weight_decay", 0), ("weight_decay", 0.2), ("maximize", True)]
+            [
+                ("lr", 0.03),
+                ("lr", torch.tensor(0.0625, dtype=torch.float64)),
+                ("weight_decay", 0),
+                ("weight_decay", 0.2),
+                ("maximize", True),
+            ]
         ),
     )
     for optimizer in run.both:
