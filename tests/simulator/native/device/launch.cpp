@@ -24,7 +24,8 @@ const Kernel* kernel;
 auto& shared_memory = immortal<std::vector<char>>();
 std::array<Region, 16> recent_regions;
 size_t regions_found;
-u64 last_on_bus[3];
+std::array<u64, LANES> last_on_bus[3];
+size_t transfers[3];
 
 const Region& region_for(u64 address, u32 size) {
   for (const Region& region : recent_regions) {
@@ -38,9 +39,9 @@ const Region& region_for(u64 address, u32 size) {
 }
 
 void count_on_bus(u64 address, u32 size, Access access) {
-  // Lanes that ask for the same address share one transfer.
-  if (last_on_bus[access] == address) return;
-  last_on_bus[access] = address;
+  // Lanes that ask for the same address share one transfer, and ptxas merges the repeats of a load in Triton 3.6's PTX.
+  if (std::ranges::count(last_on_bus[access], address)) return;
+  last_on_bus[access][transfers[access]++ % LANES] = address;
   if (access != WRITE) counters.bytes_to_device += size;
   if (access != READ) counters.bytes_to_host += size;
 }
@@ -104,7 +105,7 @@ void run_block(const Launch& launch, const Grid& grid, std::vector<Warp>& warps)
 void run_kernel(const Launch& launch) {
   kernel = launch.kernel;
   recent_regions.fill({});
-  std::fill(std::begin(last_on_bus), std::end(last_on_bus), 0);
+  for (auto& addresses : last_on_bus) addresses.fill(0);
 
   std::vector<u64> registers(size_t(kernel->threads) * kernel->registers);
   std::vector<char> local(size_t(kernel->threads) * kernel->local_size);
