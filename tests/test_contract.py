@@ -99,8 +99,9 @@ def assert_reports(twin, report):
     for stats, (grad_norm, weight_norm, update_norm) in zip(
         report.tensors.values(), twin.outcome.tensors.values(), strict=True
     ):
-        assert (stats.grad_norm, stats.weight_norm) == pytest.approx((grad_norm, weight_norm), rel=limit)
-        assert stats.update_norm == pytest.approx(update_norm, abs=limit * weight_norm)
+        assert stats.grad_norm == pytest.approx(grad_norm, rel=limit)
+        rounding = limit * max(weight_norm, update_norm)  # an update may all but cancel a weight
+        assert (stats.weight_norm, stats.update_norm) == pytest.approx((weight_norm, update_norm), abs=rounding)
 
 
 @skips_quietly
