@@ -15,7 +15,7 @@ from fusedstep.cli import main
 from fusedstep.cli.bench import SUITES, command, gpt2, libraries, machine, ours, text, timing, torch_peers
 from fusedstep.cli.bench.results import Case, Figure, Results, Section, at_least, at_most, median, speed_up
 from fusedstep.cli.bench.roof import FoldingRoof, Roof
-from fusedstep.cli.bench.suites import core, formats, memory, rules, small, startup  # noqa: F401
+from fusedstep.cli.bench.suites import core, formats, memory, muon, originals, rules, small, startup  # noqa: F401
 from fusedstep.cli.bench.workload import LIMIT, Setup, Workload, elements
 
 QUICK = Setup(torch.device("cpu"), repeats=1, quick=True)
@@ -198,7 +198,7 @@ def test_other_libraries_are_timed_or_explained():
 def test_the_targets():
     assert [bound for _, bound in judged("core")] == [1, 0.93, 2.1, 0.9]
     assert [bound for _, bound in judged("small")] == [2.5, 1.2, 1.2, 5, 4, 2, 2]
-    assert [bound for _, bound in judged("rules")] == [1.25] * 4 + [3] * 3 + [4, 10]
+    assert [bound for _, bound in judged("rules")] == [1.25] * 4 + [3] * 8 + [4, 10]
     assert [bound for _, bound in judged("formats")] == [12, 2.4, 8, 1.5, 5.3, 1.5, 4.3]
 
 

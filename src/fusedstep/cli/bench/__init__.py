@@ -5,7 +5,19 @@ from __future__ import annotations
 import argparse
 
 SUITES = {
-    "cpu": ("core", "small", "scaling", "iteration", "rules", "formats", "memory", "startup", "fsdp"),
+    "cpu": (
+        "core",
+        "small",
+        "scaling",
+        "iteration",
+        "rules",
+        "originals",
+        "muon",
+        "formats",
+        "memory",
+        "startup",
+        "fsdp",
+    ),
     "cuda": ("gpu", "formats"),
 }
 """What runs on each device, in order. Each is a module in `suites`."""

@@ -24,6 +24,11 @@ RULES: dict[str, dict[str, float]] = {
     "Adadelta": {},
     "Adamax": {},
     "RMSprop": {},
+    "NAdam": {},
+    "RAdam": {},
+    "ASGD": {},
+    "Rprop": {},
+    "Adafactor": {},
 }
 
 
