@@ -24,15 +24,24 @@ FORMATS = [
     ("bf16", "exact", "bf16"),
     ("bf16", "compact", "int8"),
     ("bf16", "stochastic", "int8"),
+    ("bf16", "stochastic", "int4"),
 ]
-TOLERANCE = 0.01
 
 
-def train(corpus: Corpus, formats: tuple[str, str, str], seed: int, steps: int) -> tuple[float, float]:
+def tolerance(formats: tuple[str, str, str]) -> float:
+    return 0.02 if formats[2] == "int4" else 0.01
+
+
+def train(corpus: Corpus, formats: tuple[str, str, str], seed: int, steps: int, muon: bool) -> tuple[float, float]:
     """The held-out loss, and the bytes of weights and state a parameter."""
     precision, master_weights, state_format = formats
     model = transformer(seed, recipe.PRECISIONS[precision])
-    optimizer = recipe.adamw(model, master_weights=master_weights, state_format=state_format, seed=seed)
+    options = {"master_weights": master_weights, "state_format": state_format, "seed": seed}
+    if muon:
+        schedule = fs.schedules.WarmupCosine(20, steps, floor=0.05)
+        optimizer = fs.Muon.for_model(model, 0.016, clip=recipe.CLIP, schedule=schedule, **options)
+    else:
+        optimizer = recipe.adamw(model, **options)
     stepper = fs.Stepper(optimizer)
     for index in range(steps):
         stepper.optimize(next_byte_loss(model, corpus.batch(seed, index)))
@@ -45,13 +54,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=recipe.STEPS)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--muon", action="store_true", help="train with Muon.for_model in place of AdamW")
     args = parser.parse_args()
 
     corpus = Corpus.python_manual()
     losses, sizes = {formats: [] for formats in FORMATS}, {}
     for seed in range(args.seeds):
         for formats in FORMATS:
-            loss, sizes[formats] = train(corpus, formats, seed, args.steps)
+            loss, sizes[formats] = train(corpus, formats, seed, args.steps, args.muon)
             losses[formats].append(loss)
             print(f"seed {seed}, {'/'.join(formats)}: {loss:.4f}", file=sys.stderr, flush=True)
 
@@ -61,9 +71,9 @@ def main() -> int:
     for formats in FORMATS:
         cells = [*formats, f"{sizes[formats]:.2f}", ", ".join(f"{loss:.4f}" for loss in losses[formats])]
         print("|", " | ".join(cells), f"| {statistics.mean(gaps[formats]):+.2%} | {max(gaps[formats]):+.2%} |")
-    missed = ["/".join(formats) for formats in FORMATS if not all(gap <= TOLERANCE for gap in gaps[formats])]
+    missed = ["/".join(formats) for formats in FORMATS if not all(gap <= tolerance(formats) for gap in gaps[formats])]
     if missed:
-        print(f"more than {TOLERANCE:.0%} above fp32: {', '.join(missed)}", file=sys.stderr)
+        print(f"too far above fp32: {', '.join(missed)}", file=sys.stderr)
     return 1 if missed else 0
 
 

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import torch
 from fusedstep import backends
 from fusedstep.backends.base import Operand
 from fusedstep.compiler.formats import floats, noise, weights
-from fusedstep.compiler.formats.moments import Float, Int8, Kind
+from fusedstep.compiler.formats.moments import Float, Int4, Int8, Kind
 from fusedstep.compiler.programs import GRADIENT, Array
 from fusedstep.compiler.trace import Trace
 from fusedstep.compiler.values import BLOCK, cast, single
@@ -24,7 +25,7 @@ HALVES = pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
 @functools.cache
 def traced(build):
     trace = Trace("go")
-    build(trace, floats.load(trace, GRADIENT, torch.float32), next(noise.streams(KEY)))
+    build(trace, floats.load(trace, GRADIENT, torch.float32), noise.draw(KEY))
     [only] = trace.finish()
     return only
 
@@ -43,7 +44,7 @@ def launch(build, x, arrays=(), step=0, backend=backends.CPU):
     """Runs `build(trace, x, noise)` over the matrix `x`, and returns all arrays; those not given start as zeros."""
     each, (rows, columns) = traced(build), x.shape
     arrays = {
-        name: torch.zeros(rows, -(-columns // BLOCK) if array.per == "block" else columns, dtype=array.dtype)
+        name: torch.zeros(array.shape(rows, columns), dtype=array.dtype)
         for name, array in each.program.arrays.items()
         if name != GRADIENT
     } | dict(arrays)
@@ -143,9 +144,11 @@ def test_a_compact_master_that_does_not_change_stays(dtype):
         assert torch.equal(round_trip(format, x, step)[0], x)
 
 
-FORMATS = [Float("x", kind, BF16) for kind in (Kind.SIGNED, Kind.SQUARE)] + [
-    Int8("x", kind) for kind in (Kind.SIGNED, Kind.MAGNITUDE, Kind.SQUARE)
-]
+FORMATS = (
+    [Float("x", kind, BF16) for kind in (Kind.SIGNED, Kind.SQUARE)]
+    + [coded("x", kind) for coded in (Int8, Int4) for kind in Kind]
+    + [Int8("x", Kind.SIGNED, is_divided=False)]
+)
 
 
 def moment(kind, *shape, scale=1.0):
@@ -158,13 +161,20 @@ def moment(kind, *shape, scale=1.0):
 def test_moments_are_close_and_unbiased(format, scale):
     x = moment(format.kind, 40, 100, scale=scale)
     draws = torch.stack([round_trip(format, x, step)[0] for step in range(128)]).double()
-    largest = x.double().abs().amax(1, keepdim=True)
-    assert ((draws - x).abs() / largest).max() < 0.016
-    assert ((draws.mean(0) - x).abs() / largest).max() < 0.004
-    assert abs(((draws - x) / largest * x.sign()).mean()) < 2e-5
+    largest = torch.cat([b.abs().amax(1, keepdim=True).expand_as(b) for b in x.double().split(BLOCK, 1)], 1)
+    # The spacing of the numbers that the format has there. Below its reach a divisor is raised, and so left out here.
+    mantissa = 7 if isinstance(format, Float) else format.mantissa
+    binades = (
+        math.inf if isinstance(format, Float) else 2 ** (format.bits - mantissa - (format.kind is Kind.SIGNED)) - 1
+    )
+    spacing = (x.abs() + largest * 2.0**-binades * (format.kind is Kind.SIGNED)) * 2.0**-mantissa
+    errors = ((draws - x) / spacing * x.sign())[:, (x > largest * 2.0**-binades) | (format.kind is Kind.SIGNED)]
+    assert errors.shape[1] > 400 and errors.abs().max() <= 1
+    assert errors.mean(0).abs().max() < 0.2  # 4.5 deviations of a mean of 128
+    assert abs(errors.mean()) < 2 / errors.numel() ** 0.5
 
 
-@pytest.mark.parametrize("format", [f for f in FORMATS if f.kind is Kind.SQUARE], ids=str)
+@pytest.mark.parametrize("format", [f for f in FORMATS if f.kind is Kind.SQUARE and type(f) is not Int4], ids=str)
 def test_a_second_moment_decays_at_its_rate_beside_one_that_does_not(format):
     start = moment(Kind.SQUARE, 64, BLOCK).clamp(0.1, 4)
     start[:, 0] = 5
@@ -195,13 +205,12 @@ def test_back_ends_store_the_same(format):
         torch.testing.assert_close(ours[name], theirs[name], rtol=2e-7, atol=0)
 
 
-def test_noise_is_uniform_and_unrelated_across_steps_elements_and_streams():
-    def draw(trace, *_):
-        for k, stream in zip(range(3), noise.streams(KEY), strict=False):
-            trace.store(str(k), Array(torch.float32), cast(stream, "f32"))
+def test_noise_is_uniform_and_unrelated_across_steps_and_elements():
+    def draw(trace, x, word):
+        trace.store("out", Array(torch.float32), cast(noise.top(word, 16), "f32"))
 
-    first, second = (launch(draw, torch.zeros(1, 2**18), step=step) for step in (0, 1))
-    rows = torch.cat([*first.values(), second["0"], first["0"].roll(1), first["0"].roll(BLOCK)]).double()
+    first, second = (launch(draw, torch.zeros(1, 2**18), step=step)["out"] for step in (0, 1))
+    rows = torch.cat([first, second, *(first.roll(shift) for shift in (1, 2, BLOCK, 768))]).double()
     assert (torch.corrcoef(rows) - torch.eye(6)).abs().max() < 0.01
     assert (rows.min(), rows.max()) == (0, 65535)
     assert (rows[0].histc(16, 0, 65536) / 2**14 - 1).abs().max() < 0.04

@@ -200,3 +200,67 @@ def test_int8_state_pairs_by_index_in_any_layout_and_with_sparse_gradients():
             optimizer.step()
             oracle.step([table.grad])
         torch.testing.assert_close(table.detach().double(), oracle.weights[0], rtol=0, atol=1e-4)
+
+
+def spread_gradients(kind, step):
+    generator = torch.Generator().manual_seed(0)
+    mean, unit = 0.3 * torch.randn(64, 64, generator=generator).sign(), torch.rand(64, 64, generator=generator)
+    noisy = torch.randn(64, 64) + mean
+    if isinstance(kind, float):
+        return noisy * kind**-unit
+    return {
+        "heavy tails": lambda: noisy / torch.rand(64, 64) ** 2,
+        "rare rows": lambda: noisy * 1e4**-unit * (torch.rand(64, 1) < 0.01),
+        "stopping": lambda: noisy * 1e6**-unit * (unit > step / 1000),
+        "constant": lambda: mean * 1e6**-unit,
+    }[kind]()
+
+
+@pytest.mark.parametrize("name", ["Adam", "Adamax"])
+@pytest.mark.parametrize("kind", [1e3, 1e4, 1e6, 1e8, "heavy tails", "rare rows", "stopping", "constant"])
+def test_no_int8_step_is_twice_fp32s_largest(kind, name):
+    params, largest = [Parameter(torch.zeros(64, 64)) for _ in range(2)], torch.zeros(2)
+    groups = [{"params": params[:1]}, {"params": params[1:], "state_format": "int8"}]
+    optimizer = getattr(fs, name)(groups, eps=1e-20)
+    for step in range(1200):
+        params[0].grad = params[1].grad = spread_gradients(kind, step)
+        optimizer.step()
+        largest = largest.maximum(torch.stack([p.detach().abs().max() for p in params]))
+        for p in params:
+            p.data.zero_()
+    assert largest[1] < 2 * largest[0]
+
+
+@pytest.mark.parametrize(("name", "limit"), [("AdamW", 3.3), ("Muon", 2.7)])
+def test_int4_is_small_follows_the_oracle_and_resumes(name, limit, backend, device):
+    options = {"master_weights": "stochastic", "state_format": "int4", "backend": backend, "lr": 0.02}
+    params = weights((64, 256), (43, 100), device=device)
+    start, oracle = params[0].detach().double().cpu(), Oracle(name, params, lr=0.02)
+    found = run(optimizer := getattr(fs, name)(params, **options), range(3), oracle)
+    assert optimizer.report.backends == (backend,)
+    assert size([params[0], *optimizer.state[params[0]].values()]) / params[0].numel() <= limit
+    for master, expected in zip(found, oracle.weights, strict=True):
+        assert (master.double().cpu() - expected).std() < 0.3 * (oracle.weights[0] - start).std()
+
+    resumed = getattr(fs, name)([Parameter(p.detach().clone()) for p in params], **options)
+    resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    torch.testing.assert_close(run(resumed, [3]), run(optimizer, [3]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(("before", "after"), [("int4", "int8"), ("int8", "int4"), ("int4", "int4"), ("int4", "fp32")])
+def test_int4_follows_a_change_of_format_and_layout(before, after, layout):
+    [p] = weights((16, 32, 3, 3), dtype=torch.float32)
+    gradient = torch.randn_like(p) * torch.logspace(0, 1, 32).view(32, 1, 1)
+    optimizer = fs.Adam([p], lr=0.0, betas=(0.5, 0.5), state_format=before)
+    for state_format in (before, after, "fp32"):
+        optimizer.param_groups[0]["state_format"] = state_format
+        p.grad = torch.empty_like(p).copy_(gradient)
+        optimizer.step()
+        p.data = p.data.contiguous(memory_format=layout)
+    assert (optimizer.state[p]["exp_avg"] - 0.875 * gradient).norm() < 0.08 * gradient.norm()
+
+
+def test_int4_is_refused_where_it_is_not_known_to_work():
+    with pytest.raises(ValueError, match=r"'int4' is refused for Lion.*use 'int8'"):
+        fs.Lion(weights((2, 2)), state_format="int4")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.nn import Parameter
+from twin import assert_same_but_for_rounding
 
 import fusedstep as fs
 from fusedstep.state.progress import VERSION
@@ -58,8 +59,27 @@ def test_a_saved_checkpoint_continues_its_run(version):
     for name, param in p.items():
         param.data.copy_(saved["weights"][name])
     torch.testing.assert_close(feed(p, optimizers, stepper, []), saved["masters"], rtol=0, atol=0)
-    torch.testing.assert_close(feed(p, optimizers, stepper, range(5, 10)), saved["later"], rtol=0, atol=1e-6)
+    found, expected = feed(p, optimizers, stepper, range(5, 10)), saved["later"]
+    if version == 1:  # the third and fourth have int8 and bf16 moments
+        assert_same_but_for_rounding(found[2:4], expected[2:4], saved["masters"][2:4])
+        del found[2:4], expected[2:4]
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)
     assert (stepper.report.step, stepper.report.loss_scale) == (4, 8)  # one of the five windows was a spike
+
+
+@pytest.mark.parametrize("state_format", ["fp32", "int8"])
+def test_the_int8_code_of_version_1_is_migrated(state_format):
+    saved = torch.load(DIRECTORY / "checkpoint-v1.pt", weights_only=True)["stepper"]
+    p, optimizers, stepper = make()
+    optimizers["adam"].param_groups[1]["state_format"] = state_format
+    stepper.load_state_dict(saved)
+    optimizers["adam"].param_groups[1]["state_format"] = "fp32"
+    optimizers["adam"].load_state_dict(optimizers["adam"].state_dict())
+    old, new = saved["optimizers"]["adam"]["state"][2], optimizers["adam"].state[p["compact"]]
+    m, v = old["exp_avg_codes"].double(), old["exp_avg_sq_codes"].double() + 128
+    m, v = m * m.abs() * old["exp_avg_scales"], (v * v * old["exp_avg_sq_scales"]) ** 2
+    limit = 1e-6 if state_format == "fp32" else 2**-4  # half the new code's spacing
+    torch.testing.assert_close([new["exp_avg"].double(), new["exp_avg_sq"].double()], [m, v], rtol=limit, atol=1e-7)
 
 
 if __name__ == "__main__":

@@ -165,3 +165,9 @@ def assert_rounds_to(master, param):
     """No number of the weight's dtype is nearer to the master than the weight. A tie may go either way."""
     nearest, master, weight = wide(master.to(param.dtype)), wide(master), wide(param)
     assert ((master - weight).abs() <= (master - nearest).abs()).all()
+
+
+def assert_same_but_for_rounding(found, expected, start):
+    """For runs whose moments were rounded with other noise or to another code."""
+    for ours, theirs, first in zip(found, expected, start, strict=True):
+        assert (ours - theirs).norm() <= 0.06 * (theirs - first).norm()

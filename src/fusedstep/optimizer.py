@@ -130,6 +130,11 @@ class Optimizer(torch.optim.Optimizer):
             is_embedding=checks.flag("is_embedding", group.get("is_embedding", False)),
             **given,
         )
+        if options.state_format == "int4" and not options.rule.four_bits:
+            raise ValueError(
+                f"state_format='int4' is refused for {cls.__name__}: 4 bits are coarse enough to change how a rule "
+                "learns, and only Adam, AdamW and Muon have been shown to bear it; use 'int8'"
+            )
         if options.is_embedding and not passes.needs(options.static.rule).counts_rows:
             raise ValueError(f"is_embedding=True works in Adam, AdamW and BertAdam, not in {cls.__name__}")
         return options

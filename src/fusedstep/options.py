@@ -79,6 +79,9 @@ class Settings:
         return checks.number(f"schedule factor at step {step}", self.schedule(step))
 
 
+CAUTIONS = ("caution", "cautious_decay")
+"""A group has these keys only where they are asked for, as a distributed checkpoint loads only if it has every key."""
+
 SETTINGS = tuple(field.name for field in dataclasses.fields(Settings))
 
 
@@ -145,8 +148,7 @@ class Group:
         return (None, self.number("weight_decay")) if is_decoupled else (self.nonzero("weight_decay"), 0.0)
 
     def cautions(self) -> tuple[bool, bool]:
-        """Groups that were pickled without these options have neither."""
-        first, second = (checks.flag(key, self.get(key, False)) for key in ("caution", "cautious_decay"))
+        first, second = (checks.flag(key, self.get(key, False)) for key in CAUTIONS)
         return first, second
 
     def items(self, key: str, count: int) -> list[Any]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from released_runs import DEMO, DEMO_ENDS_AT, DEMO_SAVED_AT, ENDS_AT, RUNS, SAVED_AT, feed, signatures
+from twin import assert_same_but_for_rounding
 
 from fusedstep.cli import main
 
@@ -21,8 +22,13 @@ def saved():
     return torch.load(RELEASE / "runs.pt", weights_only=True)
 
 
-def assert_continues(params, target, expected):
-    torch.testing.assert_close(feed(params, target, range(SAVED_AT, ENDS_AT)), expected, rtol=0, atol=1e-6)
+def assert_continues(params, target, expected, name=""):
+    start = [getattr(target, "master", torch.clone)(param) for param in params]
+    found = feed(params, target, range(SAVED_AT, ENDS_AT))
+    if name.endswith((" bf16", " int8")):
+        assert_same_but_for_rounding(found[0], expected[0], start[0])
+        found, expected = found[1:], expected[1:]
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -31,13 +37,13 @@ def test_a_state_dict_continues_its_run(name, saved):
     target.load_state_dict(saved[name]["state"])
     for param, weight in zip(params, saved[name]["weights"], strict=True):
         param.data.copy_(weight)
-    assert_continues(params, target, saved[name]["later"])
+    assert_continues(params, target, saved[name]["later"], name)
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_pickle_continues_its_run(name, saved):
     params, target = torch.load(io.BytesIO(saved[name]["pickle"].numpy()), weights_only=False)
-    assert_continues(params, target, saved[name]["later"])
+    assert_continues(params, target, saved[name]["later"], name)
 
 
 def test_the_demo_resumes(tmp_path, capsys):

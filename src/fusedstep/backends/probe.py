@@ -13,7 +13,6 @@ from fusedstep.backends.eager.backend import TorchBackend, run_once
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats import weights
 from fusedstep.compiler.programs import GRADIENT, Array, Program, ScalarProgram
-from fusedstep.compiler.values import BLOCK
 
 # Rows, columns and offset: aligned and of two chunks, ragged, and unaligned.
 _CASES = ((3, 6144, 0), (2, 75, 0), (2, 128, 1))
@@ -75,7 +74,7 @@ def _operand(program: Program, case: int, generator: torch.Generator, device: to
         rows, columns = 1, rows * columns
     arrays = {}
     for name, array in program.arrays.items():
-        shape = {"element": (rows, columns), "block": (rows, -(-columns // BLOCK)), "row": (rows,)}[array.per]
+        shape = array.shape(rows, columns)
         arrays[name] = _random(array, offset + math.prod(shape), generator, device)[offset:].view(shape)
     return Operand.of(case, rows, columns, arrays)
 
@@ -90,5 +89,5 @@ def _uniform(count: int, generator: torch.Generator) -> torch.Tensor:
 
 def _random(array: Array, count: int, generator: torch.Generator, device: torch.device) -> torch.Tensor:
     x = _uniform(count, generator)
-    x = (x + 1) / 2**14 if array.per == "block" else x + 1 if array.dtype.is_floating_point else x * 127
+    x = x * 127 if not array.dtype.is_floating_point else (x + 1) / 2**14 if array.per == "block" else x + 1
     return devices.move(x.to(array.dtype), device)

@@ -6,6 +6,7 @@ gradient, but is not), "factor" (from the gradient at hand to the true, clipped 
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from functools import cache
@@ -68,7 +69,19 @@ def measure(gradient: torch.dtype, sums: Type, p: float) -> list[Round]:
     if gradient is torch.float64:
         trace.write_total("extreme", "max", where((size > 1e140) | ((size > 0) & (size < 1e-140)), 1, 0))
         return trace.finish() + _rescaled("extreme", gradient, sums, p)
-    return trace.finish()
+    [only] = trace.finish()
+    assert only.program is not None
+    if sums == "f64" and p != 1:
+        only = dataclasses.replace(only, program=dataclasses.replace(only.program, quick=_quick_measure(gradient)))
+    return [only]
+
+
+def _quick_measure(gradient: torch.dtype) -> Program | None:
+    trace = Trace("present")
+    x = floats.load(trace, GRADIENT, gradient)
+    trace.write_total("peak", "max", abs(x))
+    trace.write_total("squares", "sum", x * x)
+    return trace.finish()[0].program
 
 
 def measured(name: str, p: float) -> Value:
@@ -135,10 +148,10 @@ def update(recipe: Recipe) -> list[Round]:
         new = where(touched, new, old)
 
     seed = single("seed_high"), single("seed_low")
-    streams = noise.streams(noise.key(seed, single("step"), column("place"), column("first_element")))
-    recipe.weights.store(trace, new, next(streams))
+    word = noise.draw(noise.key(seed, single("step"), column("place"), column("first_element")))
     for moment in recipe.moments:
-        moment.store(trace, getattr(state, moment.key), next(streams))
+        moment.store(trace, getattr(state, moment.key), word)
+    recipe.weights.store(trace, new, word)
     for each in recipe.rule.moments():
         if each.per == "tensor":
             trace.store_cell(each.key, getattr(state, each.key))

@@ -13,7 +13,7 @@ from typing import Literal
 
 import torch
 
-from fusedstep.compiler.values import Level, Type, Value, ordered
+from fusedstep.compiler.values import BLOCK, Level, Type, Value, ordered
 
 GRADIENT = "gradient"
 """The one array that is handed over anew at each step. The column of this name has its addresses."""
@@ -25,6 +25,20 @@ class Array:
 
     dtype: torch.dtype
     per: Literal["element", "block", "row"] = "element"
+    nibbles: bool = False  # a block's bytes have 4 bits for each element: its first half below, its second above
+
+    @property
+    def lanes(self) -> int:
+        """The numbers that it has in a block."""
+        return BLOCK if self.per == "element" else BLOCK // 2 if self.nibbles else 1
+
+    @property
+    def level(self) -> Level:
+        return Level.ELEMENT if self.per == "element" or self.nibbles else Level.BLOCK
+
+    def shape(self, rows: int, columns: int) -> tuple[int, ...]:
+        blocks = -(-columns // BLOCK)
+        return {"element": (rows, columns), "block": (rows, blocks * self.lanes), "row": (rows,)}[self.per]
 
     @property
     def type(self) -> Type:
@@ -51,6 +65,8 @@ class Program:
     scalars: dict[Value, str]  # the nodes that come from a column
     stores: dict[str, Value]
     totals: dict[str, Total]  # by the column that takes each
+    # The same two totals in fp32, which a back end may use for each short run whose peak, the first, is moderate.
+    quick: Program | None = None
 
     def uses(self, *ops: str) -> bool:
         return any(node.op in ops for node in self.body)

@@ -86,6 +86,7 @@ class Rule:
     """
 
     sparse: ClassVar[bool] = False  # it makes sense to update only the rows that a sparse gradient has
+    four_bits: ClassVar[bool] = False  # it has been shown to learn as well with state_format="int4"
     saves_count: ClassVar[bool] = True  # so a foreign checkpoint without `step` is damaged
 
     def moments(self) -> tuple[Moment, ...]:

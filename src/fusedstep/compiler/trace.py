@@ -37,7 +37,7 @@ class Trace:
 
     def load(self, name: str, array: Array) -> Value:
         self._arrays[name] = array
-        return node("load", (), array.type, Level.ELEMENT if array.per == "element" else Level.BLOCK, name)
+        return node("load", (), array.type, array.level, name)
 
     def store(self, name: str, array: Array, value: Value) -> None:
         self._arrays[name] = array

@@ -382,6 +382,17 @@ def element_index() -> Value:
     return node("index", (), "i32", Level.ELEMENT)
 
 
+def ramp(start: Value, stride: int) -> Value:
+    """`start` + `element_index()` · `stride`, modulo 2³²."""
+    return node(
+        "ramp",
+        (lift(start, "i32", Level.ELEMENT),),
+        "i32",
+        Level.ELEMENT,
+        _constant(stride, "i32", Level.ELEMENT).detail,
+    )
+
+
 def masked(x: Value) -> Value:
     """`x`, with 0 in the lanes past the end of a row. Those lanes load zeros, but what is computed from them is not."""
     return where(node("valid", (), "bool", Level.ELEMENT), x, 0)

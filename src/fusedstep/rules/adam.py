@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from fusedstep.optimizer import Keywords, Optimizer, own_arguments
 from fusedstep.options import Group
 from fusedstep.rules import Kind, Moment, Rule, State, Step, Value, maximum, sqrt
-from fusedstep.rules.cautious import agreeing, descend
+from fusedstep.rules.cautious import agreeing, descend, without_idle_cautions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -30,6 +30,7 @@ class AdamRule(Rule):
     cautious_decay: bool = False
 
     sparse = True
+    four_bits = True
 
     def moments(self) -> tuple[Moment, ...]:
         both = Moment("exp_avg"), Moment("exp_avg_sq", Kind.SQUARE)
@@ -84,7 +85,7 @@ class Adam(Optimizer):
         cautious_decay: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, own_arguments(locals()), keywords)
+        super().__init__(params, without_idle_cautions(own_arguments(locals())), keywords)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:

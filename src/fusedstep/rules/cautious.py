@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from fusedstep.options import CAUTIONS
 from fusedstep.rules import Value, maximum, mean, sign, where
 
 
@@ -18,3 +21,7 @@ def descend(w: Value, update: Value, shrinkage: Value, cautious_decay: bool) -> 
     """Subtracts the update, and decays the weight: if cautiously, only where the update shrinks it too."""
     decayed = w * (1 - shrinkage)
     return (where(update * sign(w) >= 0, decayed, w) if cautious_decay else decayed) - update
+
+
+def without_idle_cautions(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key not in CAUTIONS or value is not False}

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from fusedstep.optimizer import Keywords, Optimizer, own_arguments
 from fusedstep.options import Group
 from fusedstep.rules import Moment, Rule, State, Step, Value, sign
-from fusedstep.rules.cautious import agreeing, descend
+from fusedstep.rules.cautious import agreeing, descend, without_idle_cautions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -50,7 +50,7 @@ class Lion(Optimizer):
         cautious_decay: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, own_arguments(locals()), keywords)
+        super().__init__(params, without_idle_cautions(own_arguments(locals())), keywords)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:

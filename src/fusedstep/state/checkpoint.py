@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from fusedstep import checks, devices
-from fusedstep.compiler.formats.moments import Int8
+from fusedstep.compiler.formats.moments import spellings
 from fusedstep.compiler.formats.weights import MASTER_ARRAYS
 from fusedstep.compiler.passes import AVERAGE, COUNT
 from fusedstep.compiler.rule import Rule
-from fusedstep.options import SETTINGS, GroupOptions, Settings
+from fusedstep.options import CAUTIONS, SETTINGS, GroupOptions, Settings
 from fusedstep.state import buffers, convert, foreign, origins, progress, recognise
 from fusedstep.state.convert import Entry
 from fusedstep.state.export import exported
@@ -26,7 +26,6 @@ from fusedstep.state.names import unwrapped as unwrapped
 from fusedstep.state.store import Store
 
 _OURS_TO_KEEP = ("params", "param_names", "master_weights", "state_format", "offload", "capturable")
-_NOT_IN_VERSION_1 = ("caution", "cautious_decay")
 
 
 @dataclass(frozen=True)
@@ -227,9 +226,7 @@ def _merge(owner: Owner, live: dict[str, Any], saved: Mapping[str, Any]) -> dict
     if (other := recognise.other_class(saved, owner.lineage, owner.defaults)) is not None:
         kept = ", ".join(moment.key for moment in owner.options(live).rule.moments()) or "no moment"
         raise ValueError(f"the checkpoint is of torch's {other}, not of {owner.lineage[0]}, which keeps {kept}")
-    if progress.KEY in saved and (
-        missing := owner.defaults.keys() - saved.keys() - {*_OURS_TO_KEEP, *_NOT_IN_VERSION_1}
-    ):
+    if progress.KEY in saved and (missing := owner.defaults.keys() - saved.keys() - {*_OURS_TO_KEEP, *CAUTIONS}):
         raise ValueError(f"a group of the checkpoint lacks {', '.join(sorted(missing))}: is it another optimizer's?")
     for key, value in saved.items():
         if value is None and live.get(key) is True and key not in ("foreach", "fused"):
@@ -288,7 +285,7 @@ def _load_entry(
     held = set(_held(source))
     if part.keys:
         # A full state dict is laid over a template, whose arrays stay behind if it has another format.
-        formats = [{m.key, *Int8(m.key, m.kind).arrays()} for m in options.rule.moments()]
+        formats = [set().union(*spellings(m.key)) for m in options.rule.moments()]
         for alternatives in (*formats, MASTER_ARRAYS.keys()):
             if not alternatives.isdisjoint(part.keys):
                 source = {key: value for key, value in source.items() if key in part.keys or key not in alternatives}
@@ -315,7 +312,7 @@ def _load_entry(
 def _missing_from_foreign(owner: Owner, name: str, held: set[str], part: _Saved, rule: Rule) -> set[str]:
     """For an entry that does not say what it was saved with."""
     moments = [moment for moment in rule.moments() if moment.per != "optimizer"]
-    missing = {m.key for m in moments if m.key not in held and not Int8(m.key, m.kind).arrays().keys() <= held}
+    missing = {m.key for m in moments if not any(keys <= held for keys in spellings(m.key))}
     if not held or (part.is_of_counterpart and COUNT not in held and len(missing) == len(moments)):
         return set()  # the parameter has had no update
     if moments and len(missing) == len(moments) and (others := sorted(held - {COUNT})):

@@ -19,7 +19,7 @@ from fusedstep.backends.base import Operand
 from fusedstep.backends.eager.backend import run_once
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats import floats, weights
-from fusedstep.compiler.formats.moments import Float, Int8, Kind, MomentFormat
+from fusedstep.compiler.formats.moments import Coded, Float, Int4, Int8, Kind, MomentFormat, SquaredInt8
 from fusedstep.compiler.passes import AVERAGE, COUNT, ROW_COUNTS
 from fusedstep.compiler.rule import Rule
 from fusedstep.compiler.values import BLOCK
@@ -256,28 +256,33 @@ class Adopter:
     # Moments
 
     def _moment(self, target: MomentFormat) -> None:
-        packed = Int8(target.key, target.kind)
+        packed = (Int4 if f"{target.key}_nibbles" in self._source else Int8)(
+            target.key, target.kind, is_divided=target.is_divided
+        )
         if target.key in self._source and all(origins.is_ours(self._source.get(key)) for key in packed.arrays()):
             for key in packed.arrays():  # the user has set the moment, under torch's key
                 del self._source[key]
         if packed.arrays().keys() & self._source.keys():
             if target.key in self._source:
-                raise self._error(target.key, "it is there both as numbers and as int8 codes")
-            source, arrays = self._take_int8(packed)
+                raise self._error(target.key, "it is there both as numbers and as codes")
+            source, arrays = self._take_nibbles(packed) if isinstance(packed, Int4) else self._take_int8(packed)
             was_channels_last = arrays[target.key + SCALES].dim() == 3 and source.per_block
             # A load leaves the blocks as they are, since the weight's layout may yet change.
-            if source == target and was_channels_last != self._channels_last and not self._copies:
+            is_reordered = isinstance(target, Coded) and source.per_block and was_channels_last != self._channels_last
+            if is_reordered and (source != target or not self._copies):
                 self._convert(source, arrays, wide := Float(target.key, target.kind, torch.float32))
                 self._convert(wide, {target.key: shards.local(self._entry.pop(target.key))}, target)
                 return
             if source != target:
                 self._convert(source, arrays, target)
                 return
-            (codes_key, codes), (scales_key, scales) = arrays.items()
-            self._keep(codes_key, codes, torch.int8)
-            if self._copies or not (scales.is_contiguous() and self._is_in_place(scales)):
-                scales = self._new(scales.dtype, scales.shape).copy_(scales)
-            self._keep_scales(scales_key, scales)
+            for key, value in arrays.items():
+                if target.arrays()[key].per == "element":
+                    self._keep(key, value, torch.int8)
+                elif self._copies or not (value.is_contiguous() and self._is_in_place(value)):
+                    self._keep_scales(key, self._new(value.dtype, value.shape).copy_(value))
+                else:
+                    self._keep_scales(key, value)
         elif target.key in self._source:
             value = self._take_float(target.key)
             if isinstance(target, Float):
@@ -285,7 +290,14 @@ class Adopter:
             else:
                 self._convert(Float(target.key, target.kind, value.dtype), {target.key: value}, target)
 
-    def _take_int8(self, packed: Int8) -> tuple[Int8, dict[str, torch.Tensor]]:
+    def _take_nibbles(self, packed: Int4) -> tuple[Coded, dict[str, torch.Tensor]]:
+        if self._param.is_complex() or not _scales_follow_rows(self._param):
+            raise self._error(f"{packed.key}_nibbles", "int4 state needs a real matrix, whole or sharded by rows")
+        shape = block_rows(self._param)
+        taken = {key: self._take(key, array.shape(*shape)) for key, array in packed.arrays().items()}
+        return packed, {key: self._expect(key, taken[key], a.dtype).contiguous() for key, a in packed.arrays().items()}
+
+    def _take_int8(self, packed: Coded) -> tuple[Coded, dict[str, torch.Tensor]]:
         codes_key, scales_key = packed.arrays()
         if self._param.is_complex():
             raise self._error(codes_key, "a complex parameter has no int8 state")
@@ -301,6 +313,8 @@ class Adopter:
         else:
             scales = self._take(scales_key)
         self._expect(scales_key, scales, torch.float32, torch.float64)
+        if not origins.is_ours(scales) and scales.numel() and not scales.signbit().any():
+            packed = SquaredInt8(packed.key, packed.kind)
         scales = scales.float()
         if scales.shape != blocks and scales.shape == self._weight.shape:
             # One for each element: the blocks are ours again unless the shards have changed.
@@ -321,7 +335,7 @@ class Adopter:
         for key, array in target.arrays().items():
             if array.per == "block":
                 channels_last = self._channels_last
-                shape = rows, -(-columns // BLOCK), *[1] * channels_last
+                shape = *array.shape(rows, columns), *[1] * channels_last
                 arrays[key] = self._new(array.dtype, shape)
                 self._keep_scales(key, arrays[key])
             else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,9 +15,10 @@ from fusedstep import overlap, wrappers
 from fusedstep.backends.base import Operand
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats import floats, weights
-from fusedstep.compiler.formats.moments import Float, Int8, Kind, MomentFormat
+from fusedstep.compiler.formats.moments import Float, Int4, Int8, Kind, MomentFormat
 from fusedstep.compiler.passes import AVERAGE, COUNT, ROW_COUNTS
 from fusedstep.compiler.rule import Moment, Rule
+from fusedstep.compiler.values import BLOCK
 from fusedstep.options import GroupOptions
 from fusedstep.parallel import shards
 
@@ -40,8 +42,9 @@ class Layout:
     def of(cls, param: torch.Tensor, options: GroupOptions, averages: bool, is_sparse: bool, entry: Any) -> Layout:
         rule, has_counts = options.static.rule, isinstance(entry, Mapping) and entry.get(ROW_COUNTS) is not None
         by_row = (is_sparse or has_counts or options.is_embedding) and param.dim() > 0
+        is_divided = any(moment.kind is not Kind.SIGNED for moment in rule.moments() if moment.per == "element")
         moments = tuple(
-            _moment_format(moment, param, options.state_format, by_row)
+            dataclasses.replace(_moment_format(moment, param, options.state_format, by_row), is_divided=is_divided)
             for moment in rule.moments()
             if moment.per == "element"
         )
@@ -94,10 +97,15 @@ def _moment_format(moment: Moment, param: torch.Tensor, mode: str, by_row: bool)
     full = floats.arithmetic(param.dtype.to_real())
     if mode == "fp32" or moment.exact or full is torch.float64 or param.is_complex():
         return Float(moment.key, moment.kind, full)
-    if mode == "int8" and param.numel() < _SMALL:
+    if mode != "bf16" and param.numel() < _SMALL:
         return Float(moment.key, moment.kind, full)
     if mode == "bf16" or block_rows(param)[1] < _NARROW or (by_row and param.dim() == 1):
         return Float(moment.key, moment.kind, torch.bfloat16)
+    # Nibbles come in whole blocks along whole rows, in the order of the indices.
+    columns = block_rows(param)[1]
+    is_plain = param.dim() > 1 and shards.keeps_rows_whole(param) and not _is_channels_last(param)
+    if mode == "int4" and is_plain and -columns % BLOCK < columns:
+        return Int4(moment.key, moment.kind)
     return Int8(moment.key, moment.kind)
 
 

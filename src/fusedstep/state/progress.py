@@ -15,7 +15,7 @@ from fusedstep import checks
 
 KEY = "fusedstep"
 KEYWORDS = "keywords"  # in the live entry only: the names of those that the optimizer was given
-VERSION = 1
+VERSION = 2
 _LONGEST_HISTORY = 2**24  # characters
 
 

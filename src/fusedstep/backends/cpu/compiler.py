@@ -68,21 +68,28 @@ def kernel(program: Program | ScalarProgram) -> Kernel:
 def load(text: str) -> Kernel:
     host = target()
     name = hashlib.sha256(f"{llvmlite.__version__} {host} {text}".encode()).hexdigest()
-    machine = llvm.Target.from_triple(host.triple).create_target_machine(
-        cpu=host.cpu, features=host.features, opt=2, codemodel="jitdefault", jit=True
-    )
-    context = llvm.create_context()
+    machine, context = machine_for(host), llvm.create_context()
     code = _read(name)
     if code is None:
-        module = llvm.parse_assembly(text, context)
-        module.triple, module.data_layout = host.triple, str(machine.target_data)
-        module.verify()
-        code = machine.emit_object(module)
+        code = machine.emit_object(parse(text, machine, context))
         _write(name, code)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return Kernel(engine)
+
+
+def machine_for(target: Target) -> llvm.TargetMachine:
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, codemodel="jitdefault", jit=True
+    )
+
+
+def parse(text: str, machine: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(text, context)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    return module
 
 
 def _directory() -> Path:

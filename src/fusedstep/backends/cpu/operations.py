@@ -7,6 +7,7 @@ import struct
 
 import torch
 
+from fusedstep.compiler.programs import Array
 from fusedstep.compiler.values import Type, Value
 
 TYPES = {"f64": "double", "f32": "float", "i64": "i64", "i32": "i32", "bool": "i1"}
@@ -19,6 +20,11 @@ _INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "exp": "exp", "log": "log", "cos":
 
 def stored_type(dtype: torch.dtype) -> str:
     return {torch.float64: "double", torch.float32: "float"}.get(dtype, f"i{8 * dtype.itemsize}")
+
+
+def item_type(array: Array) -> str:
+    """What the array has for each element, block or row."""
+    return shaped(stored_type(array.dtype), 1 if array.per == "element" else array.lanes)
 
 
 def shaped(type: str, width: int) -> str:

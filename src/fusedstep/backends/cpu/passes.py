@@ -20,14 +20,28 @@ ITEM = ("operand", "first_row", "end_row", "first_column", "end_column")
 TABLE = ("place", "columns", "row_index", "first_item", "end_item")
 """The int64 records. A job goes on with the addresses of its fields, and a table row with those of its held arrays."""
 
+QUICK_RUN = 1024
+"""Elements that are summed in fp32, in 32 lanes, before float64 takes over."""
+
 _ROWS_AHEAD = 4
 
 
 def module(program: Program, triple: str) -> str:
-    span, folding = Span(program), Printer()
-    functions = [span.text(), _work(program, span.width), _fold(program, folding)]
+    spans = [Span(program)] if program.quick is None else [Span(program.quick, "quick"), Span(program, "exact")]
+    if program.has_blocks:  # such a loop is bound by its arithmetic, so only a row's end pays for masks
+        spans = [Span(program, is_whole=True), Span(program, "tail")]
+    functions, folding = [span.text() for span in spans], Printer()
+    if program.quick is not None:
+        functions += [_QUICKLY.format(run=QUICK_RUN, size=program.arrays[GRADIENT].dtype.itemsize)]
+    functions += [_work(program, spans[0].width), _fold(program, folding)]
     functions += [operations.in_default_mode(name, triple) for name in ("work", "fold")]
-    return "\n".join([*functions, *sorted(span.declarations | folding.declarations), operations.DECLARATIONS])
+    return "\n".join(
+        [
+            *functions,
+            *sorted(folding.declarations.union(*(span.declarations for span in spans))),
+            operations.DECLARATIONS,
+        ]
+    )
 
 
 def _read(record: str, names: Sequence[str]) -> str:
@@ -41,7 +55,7 @@ def _read(record: str, names: Sequence[str]) -> str:
 def _work(program: Program, width: int) -> str:
     scratch, locate, copy_in, copy_out, whole, tail = [], [], [], [], [], []
     for k, (name, array) in enumerate(program.arrays.items()):
-        type, size = operations.stored_type(array.dtype), array.dtype.itemsize
+        type, size = operations.item_type(array), array.dtype.itemsize
         address = "%gradient" if name == GRADIENT else f"%held{program.held_arrays.index(name)}"
         start, done = {"element": ("%first", "%whole"), "block": ("%first_block", "%whole_blocks"), "row": ("%row", 0)}[
             array.per
@@ -80,6 +94,7 @@ def _work(program: Program, width: int) -> str:
         copy_out="\n".join(copy_out),
         whole=", ".join(whole),
         tail=", ".join(tail),
+        tail_span="tail" if program.has_blocks else "span",
     )
 
 
@@ -187,7 +202,7 @@ after_whole:
 run_rest:
   {copy_in}
   %first_of_rest = add i64 %first, %whole
-  call void @span({tail}, i64 %rest, i64 %first_of_rest, i64 %leap, ptr %fields, i64 %place, ptr %my_totals)
+  call void @{tail_span}({tail}, i64 %rest, i64 %first_of_rest, i64 %leap, ptr %fields, i64 %place, ptr %my_totals)
   {copy_out}
   br label %end_of_row
 end_of_row:
@@ -199,6 +214,46 @@ end_of_item:
   %more_items = icmp slt i64 %next_item, %task_end
   br i1 %more_items, label %open, label %take
 done:
+  ret void
+}}
+"""
+
+# Squares of a run whose peak is 0, or from 2⁻⁴⁰ to 2⁵⁰, neither overflow in fp32 nor lose anything that would show.
+_QUICKLY = """
+define internal void @span(ptr %a, i64 %n, i64 %first, i64 %leap, ptr %fields, i64 %place, ptr %totals) #0 {{
+entry:
+  %own = alloca <2 x double>
+  br label %run
+run:
+  %done = phi i64 [0, %entry], [%next, %add]
+  %left = sub i64 %n, %done
+  %is_last = icmp ule i64 %left, {run}
+  %length = select i1 %is_last, i64 %left, i64 {run}
+  %start = getelementptr [{size} x i8], ptr %a, i64 %done
+  store <2 x double> zeroinitializer, ptr %own
+  call void @quick(ptr %start, i64 %length, i64 0, i64 0, ptr %fields, i64 %place, ptr %own)
+  %peak = load double, ptr %own
+  %is_zero = fcmp oeq double %peak, 0.0
+  %is_above = fcmp oge double %peak, 0x3D70000000000000
+  %is_below = fcmp ole double %peak, 0x4310000000000000
+  %is_moderate = and i1 %is_above, %is_below
+  %is_sound = or i1 %is_zero, %is_moderate
+  br i1 %is_sound, label %add, label %again
+again:
+  store <2 x double> zeroinitializer, ptr %own
+  call void @exact(ptr %start, i64 %length, i64 0, i64 0, ptr %fields, i64 %place, ptr %own)
+  br label %add
+add:
+  %old = load <2 x double>, ptr %totals, align 8
+  %new = load <2 x double>, ptr %own
+  %is_larger = fcmp ogt <2 x double> %new, %old
+  %larger = select <2 x i1> %is_larger, <2 x double> %new, <2 x double> %old
+  %sum = fadd <2 x double> %old, %new
+  %both = shufflevector <2 x double> %larger, <2 x double> %sum, <2 x i32> <i32 0, i32 3>
+  store <2 x double> %both, ptr %totals, align 8
+  %next = add i64 %done, {run}
+  br i1 %is_last, label %exit, label %run
+exit:
   ret void
 }}
 """

@@ -20,7 +20,7 @@ from fusedstep.backends.base import Fields, Operand
 from fusedstep.backends.eager import in_place, norms
 from fusedstep.backends.eager.operations import DTYPES, compute
 from fusedstep.compiler.programs import GRADIENT, Array, Program
-from fusedstep.compiler.values import BLOCK, Value
+from fusedstep.compiler.values import BLOCK, Level, Value
 
 _CPU_PACK, _DEVICE_PACK = 2**18, 2**23  # elements: a CPU wants its cache, a GPU few launches
 _OFFLOADED_PACK = 2**21  # the GPU is short of memory then
@@ -74,7 +74,10 @@ def _pieces(k: int, operand: Operand, program: Program, size: int) -> Iterator[_
             rows = None if index is None else index[start:end]
             yield _Piece(k, operand.place, part, end - start, unit, start * unit, rows)
         else:
-            part |= {name: t.view(-1)[start // BLOCK : -(-end // BLOCK)] for name, t in coarse.items()}
+            part |= {
+                name: t.view(-1, program.arrays[name].lanes)[start // BLOCK : -(-end // BLOCK)]
+                for name, t in coarse.items()
+            }
             yield _Piece(k, operand.place, part, 1, (end - start) * unit, start * unit, None)
 
 
@@ -96,7 +99,7 @@ class _Pack:
     def _places(self, flat: torch.Tensor, name: str, array: Array) -> list[torch.Tensor]:
         """Where in `flat` each piece of the array lies, in the shape that the piece has."""
         places = []
-        lanes = BLOCK if array.per == "element" else 1
+        lanes = array.lanes
         for piece, place in zip(self.pieces, flat.split([size * lanes for size in self.sizes]), strict=True):
             if piece.columns % BLOCK and array.per == "element":
                 place = place.view(piece.rows, -1)[:, : piece.columns]
@@ -115,7 +118,7 @@ class _Pack:
         if array.per == "row":
             rows = torch.cat([p.arrays[name].repeat_interleave(p.blocks_a_row) for p in self.pieces])
             return rows.to(self.device)[:, None]
-        lanes = BLOCK if array.per == "element" else 1
+        lanes = array.lanes
         sources = [
             piece.arrays[name].index_select(0, piece.row_index.to(piece.arrays[name].device))
             if piece.row_index is not None and name != GRADIENT
@@ -130,10 +133,14 @@ class _Pack:
             )
             internals.copy_all(self._places(flat, name, array), sources)
         flat = flat.view(self.blocks, lanes)
+        if array.nibbles:
+            flat = torch.cat([flat << 4, flat], 1) >> 4
         return (flat.view(torch.int16) if array.dtype.itemsize == 2 else flat).to(DTYPES[array.type])
 
     def store(self, name: str, array: Array, value: torch.Tensor) -> None:
-        value = value.expand(self.blocks, BLOCK if array.per == "element" else 1)
+        value = value.expand(self.blocks, BLOCK if array.level is Level.ELEMENT else 1)
+        if array.nibbles:
+            value = (value[:, : array.lanes] & 15) | (value[:, array.lanes :] << 4)
         flat = value.to(torch.int16).view(array.dtype) if array.dtype.itemsize == 2 else value.to(array.dtype)
         places = self._places(flat.reshape(-1), name, array)
         if self.pieces[0].row_index is None:
@@ -248,6 +255,8 @@ def _compute_all(program: Program, pack: _Pack, uniforms: dict[Value, torch.Tens
             known[node] = torch.full((), node.detail, dtype=DTYPES[node.type], device=pack.device)
         elif node.op in ("index", "valid"):
             known[node] = pack.lanes(node.op)
+        elif node.op == "ramp":
+            known[node] = pack.lanes("index") * node.detail + known[node.args[0]]
         else:
             known[node] = compute(node, *(known[arg] for arg in node.args))
         for arg in node.args:

@@ -23,6 +23,7 @@ FORMS = {
     "to_half": "{0}.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)",
     "block_max": "tl.max({0}, axis=1, keep_dims=True)",
     "index": "first.to(tl.int32) + lane",
+    "ramp": "(first.to(tl.int32) + lane) * tl.full((1, 1), {detail}, tl.int32) + {0}",
     "valid": "valid",
     **{op: f"tl.{op}({{0}})" for op in ("abs", "sqrt", "exp", "log", "cos", "floor")},
     **{op: f"{{0}} {sign} {{1}}" for op, sign in _SIGNS.items()},
@@ -37,7 +38,7 @@ EXACT_F32 = {
 
 def expression(node: Value, operands: Iterable[str]) -> str:
     form = EXACT_F32.get(node.op, FORMS[node.op]) if node.type == "f32" else FORMS[node.op]
-    return form.format(*operands, type=TYPES[node.type])
+    return form.format(*operands, type=TYPES[node.type], detail=node.detail)
 
 
 def constant(node: Value, shape: str) -> str:

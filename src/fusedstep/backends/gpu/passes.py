@@ -119,23 +119,32 @@ def _tile(program: Program, names: dict[Value, str], tile: int, aligned: bool) -
     for k, (name, array) in enumerate(program.arrays.items()):
         start = pointer(f"a{k}", stored_type(array.dtype))
         lines += [f"p{k} = tl.multiple_of({start}, 16)" if aligned and array.per == "element" else f"p{k} = {start}"]
-        offset, mask = _OFFSETS[array.per]
+        offset, mask = _NIBBLES if array.nibbles else _OFFSETS[array.per]
         places[name] = f"p{k} + {offset}", mask
 
     for node in program.body:
         if node in program.loads:
             place, mask = places[program.loads[node]]
             lines += [f"{names[node]} = {_as_type(f'tl.load({place}, mask={mask}, other=0)', node)}"]
+            if program.arrays[program.loads[node]].nibbles:
+                lines += [f"{names[node]} = ({names[node]} << (28 - lane // {_HALF} * 4)) >> 28"]
         elif node.level is not Level.UNIFORM:
             lines += [f"{names[node]} = {operations.expression(node, (names[arg] for arg in node.args))}"]
     if program.has_blocks:
         lines += ["tl.debug_barrier()"]  # every thread has read a block's scale before one overwrites it
     for name, value in program.stores.items():
         place, mask = places[name]
+        if program.arrays[name].nibbles:
+            halves = f"tl.reshape(({names[value]} & 15) << (lane // {_HALF} * 4), ({tile}, 2, {_HALF}))"
+            place = place.replace(f"lane % {_HALF}", f"tl.arange(0, {_HALF})[None, :]")
+            lines += [f"tl.store({place}, tl.sum({halves}, axis=1).to(tl.int8), mask={mask})"]
+            continue
         lines += [f"tl.store({place}, {names[value]}.to({stored_type(program.arrays[name].dtype)}), mask={mask})"]
     return lines
 
 
+_HALF = BLOCK // 2
+_NIBBLES = f"block * {_HALF} + lane % {_HALF}", "inside"
 _OFFSETS = {"element": ("first + lane", "valid"), "block": ("block", "inside"), "row": ("first_row + down", "inside")}
 
 

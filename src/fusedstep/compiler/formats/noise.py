@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from fusedstep.compiler.values import Value, cast, element_index, like
+from fusedstep.compiler.values import Value, cast, element_index, like, ramp
 
 _STRIDE = 0x9E3779B1  # 2³² over the golden ratio: neighbouring elements land far apart
 
@@ -32,20 +30,21 @@ def _fold(x: Value, bits: int) -> Value:
     return x ^ ((x >> bits) & ((1 << 64 - bits) - 1))
 
 
-def streams(key: Value) -> Iterator[Value]:
-    """Integers uniform on 0 to 65,535, one stream for each number that an element stores.
+def draw(key: Value) -> Value:
+    """A word for each element, whose top bits are uniform. All that an element stores is rounded with it.
 
     The costly mixing is in the key, which makes an element's noise independent from step to step. The kernel only
-    has to set elements and streams apart, and two multiplications do that.
+    has to set elements apart, and one multiplication does that.
     """
-    x = element_index() * _STRIDE + key
-    x = x ^ ((x >> 16) & 0xFFFF)
-    multiplier = 0x85EBCA6B
-    while True:
-        yield ((x * multiplier) >> 16) & 0xFFFF
-        multiplier = multiplier * 0xC2B2AE35 % 2**32
+    x = ramp(key, _STRIDE)
+    return (x ^ top(x, 16)) * 0x85EBCA6B
+
+
+def top(word: Value, bits: int) -> Value:
+    """Uniform on 0 to 2**bits − 1."""
+    return (word >> (32 - bits)) & (2**bits - 1)
 
 
 def nearest() -> Value:
-    """The noise that turns stochastic rounding into rounding to nearest."""
-    return like(element_index(), 0x8000)
+    """The word that turns stochastic rounding into rounding to nearest."""
+    return like(element_index(), 0x80000000)

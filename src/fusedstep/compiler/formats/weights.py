@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from fusedstep.compiler.formats import floats
+from fusedstep.compiler.formats.noise import top
 from fusedstep.compiler.programs import Array
 from fusedstep.compiler.trace import Trace
 from fusedstep.compiler.values import (
@@ -83,7 +84,7 @@ class Stochastic(WeightFormat):
     """
 
     def store(self, trace: Trace, x: Value, noise: Value) -> None:
-        self._store_visible(trace, self._encode(x) + noise)
+        self._store_visible(trace, self._encode(x) + top(noise, 16))
 
     def _visible(self, trace: Trace) -> Value:
         return trace.load(WEIGHT, Array(self.dtype)) << 16
@@ -103,9 +104,9 @@ class Stochastic(WeightFormat):
     def _extend(self, trace: Trace, remainder: Value) -> Value:
         """The weight's value with `remainder` added to its code. Below zero or around infinity there is no number."""
         visible = self._visible(trace)
+        if self.dtype is torch.bfloat16:  # zero and infinity are their own doubles, and a NaN stays one anyway
+            return from_bits(visible + where(to_bits(from_bits(visible) * 2) == visible, 0, remainder))
         size = visible & _MAGNITUDE
-        if self.dtype is torch.bfloat16:
-            return from_bits(visible + where((size > 0) & (size < 0x7F800000), remainder, 0))
         bits = (size + remainder) >> 3
         subnormal = from_bits(bits + (_HALF_BIAS + (1 << 23))) - _HALF_TINY
         value = to_bits(where(bits < (1 << 23), subnormal, from_bits(bits + _HALF_BIAS))) | (visible & _SIGN)
@@ -149,7 +150,7 @@ class Compact(Stochastic):
 
     def store(self, trace: Trace, x: Value, noise: Value) -> None:
         code = self._encode(x)
-        code = where((code & 0xFFFF) == (self._lowest & 0xFFFF), code, code + (noise >> 8))
+        code = where((code & 0xFFFF) == (self._lowest & 0xFFFF), code, code + top(noise, 8))
         self._store_visible(trace, code + 0x8000)
         [(key, array)] = self.arrays().items()
         trace.store(key, array, code >> 8)

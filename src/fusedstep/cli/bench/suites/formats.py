@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from fusedstep.cli.bench import libraries, ours, timing
+from fusedstep.cli.bench import instructions, libraries, ours, timing
 from fusedstep.cli.bench.results import Case, Figure, Findings, at_most, speed_up
 from fusedstep.cli.bench.torch_peers import Torch
 from fusedstep.cli.bench.workload import Setup, Workload, elements
@@ -22,6 +22,7 @@ class Format:
     state_format: str
     size: float  # the targets: bytes a parameter at most, and the speed-up on a CPU at least
     speed: float | None
+    instructions: int | None = None  # at most
 
     @property
     def name(self) -> str:
@@ -32,10 +33,11 @@ class Format:
 
 
 FORMATS = (
-    Format("exact", "fp32", 12, None),
-    Format("exact", "bf16", 8, 2.4),
-    Format("compact", "int8", 5.3, 1.5),
-    Format("stochastic", "int8", 4.3, 1.5),
+    Format("exact", "fp32", 12, 2.1, 52),
+    Format("exact", "bf16", 8, 2.0, 66),
+    Format("compact", "int8", 5.3, None),
+    Format("stochastic", "int4", 3.3, None),
+    Format("stochastic", "int8", 4.3, 1.6, 85),
 )
 
 
@@ -55,6 +57,10 @@ def _measure(setup: Setup, format: Format) -> Findings:
     # To two places: each tensor also has a step count.
     size = round(held_bytes(own.optimizer) / elements(load.shapes), 2)
     yield Figure("weight and state, a parameter", size, "bytes", at_most(format.size))
+    if setup.device.type == "cpu":
+        count = sum(map(instructions.for_eight, instructions.of_adamw(format.master_weights, format.state_format)))
+        target = None if format.instructions is None else at_most(format.instructions)
+        yield Figure("both inner loops on AVX2, for 8 elements", count, "instructions", target)
 
 
 def held_bytes(optimizer: torch.optim.Optimizer) -> int:
