@@ -12,7 +12,7 @@ import torch
 
 import fusedstep as fs
 from fusedstep.cli import main
-from fusedstep.cli.bench import SUITES, command, gpt2, libraries, machine, ours, text, timing, torch_peers
+from fusedstep.cli.bench import SUITES, command, gpt2, instructions, libraries, machine, ours, text, timing, torch_peers
 from fusedstep.cli.bench.results import Case, Figure, Results, Section, at_least, at_most, median, speed_up
 from fusedstep.cli.bench.roof import FoldingRoof, Roof
 from fusedstep.cli.bench.suites import core, formats, memory, muon, originals, rules, small, startup  # noqa: F401
@@ -200,6 +200,26 @@ def test_the_targets():
     assert [bound for _, bound in judged("small")] == [2.5, 1.2, 1.2, 5, 4, 2, 2]
     assert [bound for _, bound in judged("rules")] == [1.25] * 4 + [3] * 8 + [4, 10]
     assert [bound for _, bound in judged("formats")] == [2.1, 12, 52, 2.0, 8, 66, 5.3, 3.3, 1.6, 4.3, 85]
+
+
+def test_the_instructions_of_the_small_formats_stay_few():
+    for format in formats.FORMATS:
+        count = sum(map(instructions.for_eight, instructions.of_adamw(format.master_weights, format.state_format)))
+        assert 30 < count <= (format.instructions or 110), format
+
+
+def test_the_plain_loop_of_muon_reaches_our_weights():
+    loads = [Workload([(20, 50), (30, 8)], torch.float32, QUICK) for _ in range(2)]
+    made, weights = [], loads[1].weights
+    loads[1].weights = lambda: made.extend(weights()) or made
+    own = ours.enter(loads[0], fs.Muon)
+    expected = stepped(own, own.optimizer.param_groups[0]["params"])
+    torch.testing.assert_close(stepped(muon.loop(loads[1]), made), expected, rtol=0, atol=1e-6)
+
+
+def test_the_newer_rules_are_raced():
+    assert [figure.case for figure in measured("muon")] == ["two layers", "one square matrix"]
+    assert {"AdamWScheduleFree", "Prodigy", "AdEMAMix"} <= {figure.case for figure in measured("originals")}
 
 
 def test_scaling_compares_the_cost_of_a_tensor():

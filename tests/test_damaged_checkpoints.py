@@ -156,9 +156,13 @@ def test_any_mix_of_damages(runs):
     run_machine(Damage, settings=settings(max_examples=runs, stateful_step_count=15, **options))
 
 
+# Their state has no kind of entry that another rule's lacks.
+LIKE_OTHERS = ("AdamW", "NAdam", "RAdam", "Rprop", "Lamb", "Lars", "AdEMAMix", "SGDScheduleFree")
+
+
 @pytest.mark.parametrize("kind", DAMAGES)
 @pytest.mark.parametrize(
-    "name", ["AdamW", *(pytest.param(name, marks=pytest.mark.slow) for name in RULES if name != "AdamW")]
+    "name", ["AdamW", *(pytest.param(name, marks=pytest.mark.slow) for name in RULES if name not in LIKE_OTHERS)]
 )
 def test_each_damage_in_each_place(name, kind):
     pair, failures = Pair(name, through_stepper=True), []

@@ -110,6 +110,22 @@ def whole_models():
         torch.testing.assert_close(list(map(whole, sharded.parameters())), expected, rtol=0, atol=2e-5)
 
 
+def experts_that_ddp_ignores():
+    model = network(width=9)
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["2.weight"])
+    replicated, own = DistributedDataParallel(model), Parameter(model[2].weight.detach().clone())
+    loss_of(replicated, *batch(0, dist.get_rank())).backward()
+    own.grad = model[2].weight.grad
+    fs.Muon.for_model(replicated, 0.02, overrides={"0.weight": "muon"}).step()
+    fs.Muon([own], 0.02, adjust_lr_fn="match_rms_adamw").step()
+    torch.testing.assert_close(model[2].weight, own)
+    assert_same_everywhere(whole(model[0].weight))
+
+
+def test_only_what_ddp_keeps_equal_is_shared():
+    on_ranks(2, experts_that_ddp_ignores)
+
+
 def test_uneven_shards_equal_one_process():
     on_ranks(2, uneven_shards)
 

@@ -4,15 +4,35 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from fusedstep import devices, internals
 from fusedstep.parallel import ranks
 
 Transform = Callable[[dict[int, torch.Tensor]], None]
 """Rewrites whole tensors, which it is given by their index."""
+
+
+class Copies(NamedTuple):
+    """Parameters, by `id`, of which every rank in `group` has the same values and gradients."""
+
+    group: dist.ProcessGroup
+    ids: frozenset[int]
+
+    @classmethod
+    def under_ddp(cls, model: torch.nn.Module) -> Copies | None:
+        for module in model.modules():
+            if isinstance(module, DistributedDataParallel):
+                named = module.module.named_parameters()
+                ids = frozenset(
+                    id(p) for name, p in named if p.requires_grad and name not in module.parameters_to_ignore
+                )
+                return cls(module.process_group, ids)
+        return None
 
 
 def deal(costs: Sequence[float], count: int) -> list[list[int]]:

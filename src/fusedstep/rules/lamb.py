@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -106,8 +106,3 @@ class Lamb(Optimizer):
             group.flag("always_adapt") or group.number("weight_decay") != 0,
             *map(group.flag, ("bias_correction", "grad_averaging", "trust_clip", "caution")),
         )
-
-    @classmethod
-    def _migrate(cls, entry: dict[str, Any], group: dict[str, Any], param: Tensor) -> dict[str, Any]:
-        """timm keeps the count in the group."""
-        return {"step": group["step"]} | entry if entry and "step" in group else entry

@@ -14,6 +14,7 @@ from torch.optim.optimizer import ParamsT
 from fusedstep import checks
 from fusedstep.optimizer import Keywords, Optimizer, own_arguments
 from fusedstep.options import Group
+from fusedstep.parallel.owners import Copies
 from fusedstep.rules import (
     Kind,
     Moment,
@@ -173,8 +174,7 @@ class Muon(Optimizer):
         options = {"adjust_lr_fn": "match_rms_adamw", "eps": 1e-30, **options}
         optimizer = cls(routing.groups(model, overrides, adamw), lr, **options)
         optimizer._engine.groups.model_order = [unwrapped(name) for name, _ in model.named_parameters()]
-        if isinstance(model, torch.nn.parallel.DistributedDataParallel):
-            optimizer._engine.groups.replicas = model.process_group
+        optimizer._engine.groups.replicas = Copies.under_ddp(model)
         return optimizer
 
     @property

@@ -291,7 +291,7 @@ class Adopter:
                 self._convert(Float(target.key, target.kind, value.dtype), {target.key: value}, target)
 
     def _take_nibbles(self, packed: Int4) -> tuple[Coded, dict[str, torch.Tensor]]:
-        if self._param.is_complex() or not _scales_follow_rows(self._param):
+        if self._param.is_complex() or not scales_follow_rows(self._param):
             raise self._error(f"{packed.key}_nibbles", "int4 state needs a real matrix, whole or sharded by rows")
         shape = block_rows(self._param)
         taken = {key: self._take(key, array.shape(*shape)) for key, array in packed.arrays().items()}

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from fusedstep.backends.base import is_dense
 from fusedstep.compiler.programs import Round, scratch_of
 from fusedstep.parallel import shards
+from fusedstep.parallel.owners import Copies
 from fusedstep.step.slot import Slot
 
 _CPU_BUCKET, _DEVICE_BUCKET = 2**22, 2**24  # elements for each rank: a CPU wants its cache, a GPU few launches
@@ -73,16 +74,21 @@ class Bucket:
         }
 
 
-def sort(slots: Iterable[Slot], replicas: dist.ProcessGroup | None, saves_memory: bool) -> list[Bucket]:
+def sort(slots: Iterable[Slot], replicas: Copies | None, saves_memory: bool) -> list[Bucket]:
     """It goes by whole shapes only, so all ranks make the same buckets."""
+    copied = replicas.ids if replicas else frozenset()
     kinds: defaultdict[object, list[Slot]] = defaultdict(list)
     for slot in slots:
-        kinds[id(slot.rounds), slot.device, shards.placing(slot.param)].append(slot)
+        kinds[id(slot.rounds), slot.device, shards.placing(slot.param), id(slot.param) in copied].append(slot)
     buckets = []
     for members in kinds.values():
         first = members[0]
         splitting = shards.row_group(first.param)
-        group = splitting if shards.is_distributed(first.param) else replicas
+        group = (
+            replicas.group
+            if replicas and id(first.param) in copied and not shards.is_distributed(first.param)
+            else splitting
+        )
         limit = _CPU_BUCKET if first.device.type == "cpu" or saves_memory else _DEVICE_BUCKET
         for part in _cut(members, limit * (1 if group is None else min(group.size(), _MOST_RANKS))):
             buckets.append(Bucket(first.rounds, first.device, group, splitting is not None, _stack(part)))

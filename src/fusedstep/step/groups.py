@@ -11,9 +11,9 @@ from operator import is_
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from fusedstep.options import Group, GroupOptions, Settings
+from fusedstep.parallel.owners import Copies
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +91,7 @@ class Groups:
         self.statics: list[GroupOptions] = []
         self.rates: list[float] = []
         self.dicts: Sequence[dict[str, Any]] = []
-        self.replicas: dist.ProcessGroup | None = None  # ranks known to step with the same gradients
+        self.replicas: Copies | None = None  # where they are known, their ranks share the work on matrices
 
     def use_names(self, names: Mapping[int, str]) -> None:
         self._model_names, self.model_order, self._keys = names, list(names.values()), None

@@ -13,6 +13,7 @@ from fusedstep import overlap
 from fusedstep.interrupts import Uninterrupted
 from fusedstep.optimizer import Optimizer, as_step, engine_of
 from fusedstep.parallel import shards
+from fusedstep.parallel.owners import Copies
 from fusedstep.step import graphs, replay
 from fusedstep.step.groups import Roster
 from fusedstep.step.plan import Mode
@@ -61,11 +62,13 @@ class Members:
             self._rosters, self._params = rosters, [param for roster in rosters for param in roster.params]
         return self._params
 
-    def name_after(self, model: torch.nn.Module | None) -> None:
+    def learn_from(self, model: torch.nn.Module | None) -> None:
+        """The parameters' names, and which of them other ranks have too."""
         if model is not None:
             names = {id(param): name for name, param in model.named_parameters()}
             for member in self.all:
                 member.engine.groups.use_names(names)
+                member.engine.groups.replicas = Copies.under_ddp(model) or member.engine.groups.replicas
 
     def check_disjoint(self) -> None:
         """An optimizer checks only its own tensors, and only those that it steps together."""

@@ -82,7 +82,7 @@ class Stepper:
             None if model is None else fsdp.find(model, self._accumulate) or ddp.find(model, self._accumulate)
         )
         self._holders = self._replicas or Holders()
-        self._members.name_after(model)
+        self._members.learn_from(model)
         self._check_mode()
         if len(self._members.all) > 1:
             self._members.check_disjoint()

@@ -19,7 +19,7 @@ TITLE = "Muon with clipping, on GPT-2's hidden matrices in fp32"
 
 
 def cases(setup: Setup) -> Iterator[Case]:
-    layer = [shape for shape in dataclasses.replace(setup.model, layers=1).shapes[2:] if len(shape) == 2]
+    layer: Shapes = [shape for shape in dataclasses.replace(setup.model, layers=1).shapes[2:] if len(shape) == 2]
     yield Case("two layers", 80 * elements(layer), partial(_against_a_loop, setup, 2 * layer))
     yield Case("one square matrix", 40 * elements(layer), partial(_against_torch, setup, layer[1:2]))
 
