@@ -1,4 +1,7 @@
+import importlib.util
 import os
+import sys
+from unittest import mock
 
 import pytest
 import simulator
@@ -34,3 +37,21 @@ def backend(request):
 def device(backend):
     """Where the tensors of a test with the `backend` fixture belong."""
     return torch.device("cuda", 0) if backend == "triton" else torch.device("cpu")
+
+
+_TORCHVISION = "ops ops.misc transforms transforms.functional datasets models models.feature_extraction"
+
+
+@pytest.fixture(scope="session")
+def timm():
+    """The real timm. Where torchvision is missing, timm's image transforms, which no test uses, get a stand-in."""
+    names = [] if importlib.util.find_spec("torchvision") else ["", *(f".{name}" for name in _TORCHVISION.split())]
+    stand_in = mock.MagicMock(FrozenBatchNorm2d=type("FrozenBatchNorm2d", (torch.nn.Module,), {}))
+    sys.modules.update({f"torchvision{name}": stand_in for name in names})
+    try:
+        for module in ("timm.optim", "timm.scheduler"):
+            pytest.importorskip(module)
+    finally:
+        for name in names:
+            del sys.modules[f"torchvision{name}"]
+    return sys.modules["timm"]

@@ -10,11 +10,6 @@ from twin import RULES, bits, clones, every_dtype, gradients_for, parameter, ste
 
 import fusedstep as fs
 
-
-def timm_class(name):
-    return getattr(pytest.importorskip("timm.optim"), name)
-
-
 CASES = [
     ("AdamWScheduleFree", {"lr": 0.05, "warmup_steps": 5, "weight_decay": 0.1}),
     ("SGDScheduleFree", {"lr": 0.05, "r": 1.0}),
@@ -27,9 +22,9 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "options"), CASES, ids=str)
-def test_a_checkpoint_of_the_original_continues(name, options):
+def test_a_checkpoint_of_the_original_continues(name, options, timm):
     theirs = [parameter(5, 9), parameter(7), torch.nn.Parameter(torch.zeros(2, 3))]
-    original = (getattr(schedulefree, name, None) or getattr(prodigyopt, name, None) or timm_class(name))(
+    original = (getattr(schedulefree, name, None) or getattr(prodigyopt, name, None) or getattr(timm.optim, name))(
         theirs, **options
     )
     switches, drift = hasattr(original, "train"), gradients_for(theirs)

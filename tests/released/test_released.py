@@ -26,7 +26,7 @@ def assert_continues(params, target, expected, name=""):
     start = [getattr(target, "master", torch.clone)(param) for param in params]
     found = feed(params, target, range(SAVED_AT, ENDS_AT))
     if name.endswith((" bf16", " int8")):
-        assert_same_but_for_rounding(found[0], expected[0], start[0])
+        assert_same_but_for_rounding(found[0], expected[0], start)
         found, expected = found[1:], expected[1:]
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)
 

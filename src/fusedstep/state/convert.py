@@ -313,7 +313,7 @@ class Adopter:
         else:
             scales = self._take(scales_key)
         self._expect(scales_key, scales, torch.float32, torch.float64)
-        if not origins.is_ours(scales) and scales.numel() and not scales.signbit().any():
+        if scales.numel() and not scales.signbit().any():
             packed = SquaredInt8(packed.key, packed.kind)
         scales = scales.float()
         if scales.shape != blocks and scales.shape == self._weight.shape:

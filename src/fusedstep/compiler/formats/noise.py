@@ -42,7 +42,7 @@ def draw(key: Value) -> Value:
 
 def top(word: Value, bits: int) -> Value:
     """Uniform on 0 to 2**bits − 1."""
-    return (word >> (32 - bits)) & (2**bits - 1)
+    return (word >> (32 - bits)) & ((1 << bits) - 1)
 
 
 def nearest() -> Value:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from collections.abc import Iterator
 from functools import partial
 from importlib import metadata
@@ -43,12 +42,14 @@ def cases(setup: Setup) -> Iterator[Case]:
 
 def _race(setup: Setup, name: str, module: str, theirs: str, options: dict[str, Any]) -> Findings:
     package = module.partition(".")[0]
-    if importlib.util.find_spec(package) is None:
-        yield f"{package} is not installed"
+    try:
+        make = getattr(importlib.import_module(module), theirs)
+    except ImportError as error:
+        yield f"{package} is not installed, or cannot be imported: {error}"
         return
     load = Workload(setup.model.shapes, torch.float32, setup)
     params = load.weights()
-    original = getattr(importlib.import_module(module), theirs)(params, **options)
+    original = make(params, **options)
     getattr(original, "train", lambda: None)()
 
     def form(foreach: bool) -> Contender:
