@@ -146,7 +146,8 @@ def study(task: Task, known: dict[str, float], seeds: int, axes: pyplot.Axes) ->
         bound = "at most " * (steps == lengths[0])
         cells = f"{bound}{steps:.0f} | {gains[-1]:.2f}x | {gains[-1] / cost:.2f}x" if steps else "never | | "
         print(f"| {seed} | {target:.4f} | {cells} |")
-    print(f"| median | | | {statistics.median(gains):.2f}x | {statistics.median(gains) / cost:.2f}x |")
+    gain = statistics.median(gains)
+    print(f"| median | | | {gain:.2f}x | {gain / cost:.2f}x |" if gain else "| median | | never | | |")
 
     for name, lines, colour in [("AdamW", shorter, "tab:gray"), ("Muon", curves, "tab:blue")]:
         for k, line in enumerate(lines):

@@ -264,3 +264,14 @@ def test_int4_follows_a_change_of_format_and_layout(before, after, layout):
 def test_int4_is_refused_where_it_is_not_known_to_work():
     with pytest.raises(ValueError, match=r"'int4' is refused for Lion.*use 'int8'"):
         fs.Lion(weights((2, 2)), state_format="int4")
+
+
+def test_saved_int8_state_has_the_same_shapes_in_any_layout():
+    """Or a distributed checkpoint of one layout would not load into another."""
+    plain, turned = (weights((16, 32, 3, 3))[0] for _ in range(2))
+    turned.data = turned.data.contiguous(memory_format=torch.channels_last)
+    shapes = []
+    for p in (plain, turned):
+        run(optimizer := fs.AdamW([p], state_format="int8"), [0])
+        shapes.append({key: value.shape for key, value in optimizer.state_dict()["state"][0].items()})
+    assert shapes[0] == shapes[1]

@@ -313,9 +313,11 @@ class Adopter:
         else:
             scales = self._take(scales_key)
         self._expect(scales_key, scales, torch.float32, torch.float64)
+        scales = scales.float()
         if scales.numel() and not scales.signbit().any():
             packed = SquaredInt8(packed.key, packed.kind)
-        scales = scales.float()
+        elif self._param.dim() > 3 and scales.shape == blocks and (scales.view(torch.int32) & 1).any():
+            scales = (scales.view(torch.int32) & -2).view(torch.float32)[..., None]  # saved in channels-last order
         if scales.shape != blocks and scales.shape == self._weight.shape:
             # One for each element: the blocks are ours again unless the shards have changed.
             each = scales.reshape(rows, columns)

@@ -29,6 +29,9 @@ def exported(entry: Entry, param: torch.Tensor, averages: bool) -> Entry:
         elif value.dtype is torch.int16 and key in weights.MASTER_ARRAYS:
             flat = shard.contiguous().as_strided((shard.numel(),), (1,))
             saved[key] = shards.wrap(flat.view(torch.uint8).view(*shard.shape, 2), param, (*value.shape, 2))
+        elif key.endswith(SCALES) and codes is not None and value.dim() == 3 < codes.dim():
+            # Channels-last order. A distributed checkpoint needs one shape for all layouts, so a spare bit tells.
+            saved[key] = shards.wrap((shard[..., 0].view(torch.int32) | 1).view(torch.float32), param, value.shape[:2])
         elif key.endswith(SCALES) and codes is not None and _needs_a_scale_each(value, codes):
             rows, columns = block_rows(shards.local(codes))
             repeated = shard.repeat_interleave(BLOCK, dim=1)[:rows, :columns]
