@@ -147,7 +147,7 @@ def test_a_compact_master_that_does_not_change_stays(dtype):
 FORMATS = (
     [Float("x", kind, BF16) for kind in (Kind.SIGNED, Kind.SQUARE)]
     + [coded("x", kind) for coded in (Int8, Int4) for kind in Kind]
-    + [Int8("x", Kind.SIGNED, is_divided=False)]
+    + [coded("x", Kind.SIGNED, is_divided=False) for coded in (Int8, Int4)]
 )
 
 

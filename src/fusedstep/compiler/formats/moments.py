@@ -93,12 +93,13 @@ class Int8(Coded):
 
     bits: ClassVar[int] = 8
     mantissas: ClassVar[dict[Kind, int]] = {Kind.SIGNED: 3, Kind.MAGNITUDE: 4, Kind.SQUARE: 3}
+    undivided_mantissa: ClassVar[int] = 4
     scale_mantissa: ClassVar[int] = 0
 
     @property
     def mantissa(self) -> int:
         """A moment that nothing divides needs less reach, as its small elements make small steps."""
-        return self.mantissas[self.kind] if self.is_divided else self.bits // 2
+        return self.mantissas[self.kind] if self.is_divided else self.undivided_mantissa
 
     @property
     def _shift(self) -> int:
@@ -139,7 +140,8 @@ class Int4(Int8):
 
     bits = 4
     mantissas: ClassVar[dict[Kind, int]] = {Kind.SIGNED: 2, Kind.MAGNITUDE: 3, Kind.SQUARE: 2}
-    scale_mantissa = 4
+    undivided_mantissa = 3  # even spacing
+    scale_mantissa = 7
 
     def arrays(self) -> dict[str, Array]:
         _, scales = super().arrays().items()
