@@ -108,7 +108,7 @@ def test_it_follows_the_loss_of_torchs_adamw(unbroken):
 
 def test_it_reports_the_result_and_the_speed(unbroken):
     out = (unbroken / "out").read_text(encoding="utf-8")
-    assert f"(UTF-16LE), {len(TEXT.encode()):,} bytes" in out
+    assert f"(utf_16), {len(TEXT.encode()):,} bytes" in out
     assert float(re.search(r"held-out loss: (\S+)", out)[1]) < 3
     assert "sample:\n" in out and "back end: numba\n" in out
     assert len(re.findall(r"step: [\d.]+ ms, [\d.]+% of an iteration", out)) == 2

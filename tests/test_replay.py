@@ -1,6 +1,7 @@
 """A steady step is a replay: few Python calls, no new plan, and no new buffers."""
 
 import subprocess
+import gc
 import sys
 import weakref
 
@@ -20,11 +21,14 @@ from fusedstep.step.slot import Slot
 
 def python_calls(work):
     calls = []
+    gc.collect()  # or it might come now, and run the callbacks of other tests' weak references
+    gc.disable()
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
     try:
         work()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return len(calls)
 
 

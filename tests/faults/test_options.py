@@ -25,7 +25,7 @@ OWN = [
     ("Adam", "betas", 0.9),
     ("Adam", "amsgrad", "no"),
     ("Adam", "master_weights", "fp32"),
-    ("Adam", "state_format", "int4"),
+    ("Adam", "state_format", "int2"),
     ("SGD", "momentum", -0.5),
     ("SGD", "dampening", math.nan),
     ("Adadelta", "rho", 1.1),

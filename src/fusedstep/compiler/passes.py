@@ -48,7 +48,7 @@ SHIFTS = {"large_squares": 2.0**-80, "small_squares": 2.0**100}
 
 
 @cache
-def measure(gradient: torch.dtype, sums: Type, p: float) -> list[Round]:
+def measure(gradient: torch.dtype, sums: Type, p: float, is_quick: bool = True) -> list[Round]:
     """Takes a gradient's largest size ("peak"), its sum of "squares", and perhaps a sum of other "powers".
 
     Squares of narrower types can neither overflow nor vanish in float64. In fp32 they can, so they are also summed at
@@ -71,7 +71,7 @@ def measure(gradient: torch.dtype, sums: Type, p: float) -> list[Round]:
         return trace.finish() + _rescaled("extreme", gradient, sums, p)
     [only] = trace.finish()
     assert only.program is not None
-    if sums == "f64" and p != 1:
+    if is_quick and sums == "f64" and p != 1:
         only = dataclasses.replace(only, program=dataclasses.replace(only.program, quick=_quick_measure(gradient)))
     return [only]
 

@@ -48,11 +48,18 @@ def check(
     for backend, device in _backends():
         for dtype in (torch.float32, torch.bfloat16):
             pairs = zip(run(backend, device, dtype), expected, moved, strict=True)
-            shares = torch.stack([(found - end).norm() / (distance or 1) for found, end, distance in pairs])
+            shares = torch.stack([_error(found, end) / (distance or 1) for found, end, distance in pairs])
             errors[f"{backend} on {device}, {str(dtype).removeprefix('torch.')}"] = float(shares.max())
     if wrong := [f"{name}: {error:.2g}" for name, error in errors.items() if not error <= tolerance]:
         raise AssertionError(f"{optimizer.__name__} differs from its float64 run. {'; '.join(wrong)}")
     return errors
+
+
+def _error(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Without the worst element in a thousand, unless it is non-finite: a rule may jump, as a sign does at a tie."""
+    errors = (found - expected).abs().flatten().sort().values
+    norm: torch.Tensor = errors[: len(errors) - len(errors) // 1000].norm()
+    return norm + 0 * errors.sum()
 
 
 def _backends() -> Iterator[tuple[str, str]]:

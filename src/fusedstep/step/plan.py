@@ -214,8 +214,10 @@ class Plan:
         recorder = Recorder(self.board, mesh, settings, self._roster.params)
         p, slots = settings.clipping.order, list(self.slots.values())
 
+        is_quick = all(slot.gradient.dtype is not torch.float64 for slot in slots)  # which deserve an exact factor
+
         def measure(slot: Slot) -> Any:
-            return passes.measure(slot.gradient.dtype, devices.sum_type(slot.device, slot.gradient.dtype), p)
+            return passes.measure(slot.gradient.dtype, devices.sum_type(slot.device, slot.gradient.dtype), p, is_quick)
 
         self.judging: list[list[Launch]] = [recorder.passes(Batch.sort(slots, measure))]
         self.exchanges: list[decide.Exchange] = []

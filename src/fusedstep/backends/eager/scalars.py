@@ -15,6 +15,7 @@ import torch
 from fusedstep import devices, internals
 from fusedstep.backends.base import Fields, Operand
 from fusedstep.backends.eager import operations
+from fusedstep.compiler.formats.weights import WEIGHT
 from fusedstep.compiler.programs import GRADIENT, Program, RowProgram, ScalarProgram
 from fusedstep.compiler.values import Level, Value
 
@@ -48,7 +49,7 @@ def run_rows(program: RowProgram, then: Program, operand: Operand, fields: Field
     home, index = fields(then.gate).device, operand.row_index
     near = _near(home)
     gate = near(fields(then.gate))[operand.place]
-    device = operand.arrays[next(iter(then.stores or then.arrays))].device
+    device = operand.arrays[WEIGHT].device
     state = {name: operand.arrays[name] for name in program.loads.values()}
     old = state if index is None else {name: array.index_select(0, index) for name, array in state.items()}
 
