@@ -1,7 +1,7 @@
 """A steady step is a replay: few Python calls, no new plan, and no new buffers."""
 
-import subprocess
 import gc
+import subprocess
 import sys
 import weakref
 

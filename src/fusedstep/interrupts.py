@@ -6,9 +6,11 @@ import contextlib
 import ctypes
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from itertools import compress
+from operator import itemgetter
 from types import FrameType
 from typing import Any
 
@@ -17,6 +19,8 @@ _SIGNALS = sorted(int(number) for number in signal.valid_signals() if number < 3
 _native: Any = vars(signal).get("_signal", signal)
 _sigaction: Any = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
 _Action = ctypes.c_char * 512  # room for any system's `struct sigaction`
+_essence = itemgetter(slice(16), slice(136, 140))  # on Linux: the handler and the mask, and the flags
+_pythons: dict[int, object] = {}  # what Python itself sets for each signal, which needs no putting back
 
 
 class Uninterrupted:
@@ -34,9 +38,13 @@ class Uninterrupted:
             for number in compress(_SIGNALS, map(callable, map(_native.getsignal, _SIGNALS))):
                 _sigaction(number, None, action := _Action())
                 self._handlers[number] = _native.getsignal(number)
-                self._held.append((number, action))
+                is_pythons = _essence(action) == _pythons.get(number)
+                self._held.append((number, None if is_pythons else action))
                 _native.signal(number, self._catch)
-                _sigaction(number, action, None)
+                if not is_pythons:
+                    _sigaction(number, action, pythons := _Action())
+                    if sys.platform == "linux":
+                        _pythons[number] = _essence(pythons)
         except BaseException as error:  # from a handler that is not held yet
             self.__exit__()
             # Only the main thread may set handlers, and only there are they run.
@@ -50,7 +58,8 @@ class Uninterrupted:
                 number, action = held[-1]
                 if _native.getsignal(number) == self._catch:  # or a hook has set a handler of its own, which stays
                     _native.signal(number, self._handlers[number])
-                    _sigaction(number, action, None)
+                    if action is not None:
+                        _sigaction(number, action, None)
                 held.pop()
         finally:
             if held:  # a handler that was put back has raised

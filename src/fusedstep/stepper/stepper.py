@@ -341,14 +341,17 @@ class Stepper:
             self._replicas.hold_back(True)
         try:
             self._differentiate(scaled, weight)
-            with Uninterrupted():
-                if keeps:  # the step may then read `.grad` itself, and no buffer is needed
-                    window.held = weight
-                else:
+            if keeps:  # the step may then read `.grad` itself, and no buffer is needed
+                filled = Window(**vars(window))
+                filled.held = weight
+                filled.add(loss, weight)
+                self._window = filled  # in one assignment, so that no signal needs holding back
+            else:
+                with Uninterrupted():
                     self._fold(weight)
-                window.add(loss, weight)
+                    window.add(loss, weight)
         except BaseException:
-            if window.held is None:
+            if self._window.held is None:
                 self._drop_failed_backward()
             raise
         finally:
