@@ -16,6 +16,7 @@ import fusedstep as fs
 from fusedstep.cli.demo import recipe
 from fusedstep.cli.demo.corpus import Corpus
 from fusedstep.cli.demo.model import mean_loss, next_byte_loss, transformer
+from fusedstep.rules.muon import MuonRule
 
 FP32 = ("fp32", "exact", "fp32")
 FORMATS = [
@@ -58,6 +59,8 @@ def main() -> int:
     args = parser.parse_args()
 
     corpus = Corpus.python_manual()
+    if args.muon:
+        MuonRule.four_bits = True  # this study is why it is refused
     losses, sizes = {formats: [] for formats in FORMATS}, {}
     for seed in range(args.seeds):
         for formats in FORMATS:

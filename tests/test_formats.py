@@ -167,7 +167,10 @@ def test_moments_are_close_and_unbiased(format, scale):
     binades = (
         math.inf if isinstance(format, Float) else 2 ** (format.bits - mantissa - (format.kind is Kind.SIGNED)) - 1
     )
-    spacing = (x.abs() + largest * 2.0**-binades * (format.kind is Kind.SIGNED)) * 2.0**-mantissa
+    offset = 0
+    if isinstance(format, Int8) and format.kind is Kind.SIGNED:  # below this size, the spacing is even
+        offset = largest * (1 + 2.0**-format.scale_mantissa) / (2**binades * (2 - 2.0**-mantissa) - 1)
+    spacing = (x.abs() + offset) * 2.0**-mantissa
     errors = ((draws - x) / spacing * x.sign())[:, (x > largest * 2.0**-binades) | (format.kind is Kind.SIGNED)]
     assert errors.shape[1] > 400 and errors.abs().max() <= 1
     assert errors.mean(0).abs().max() < 0.2  # 4.5 deviations of a mean of 128

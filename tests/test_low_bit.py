@@ -231,14 +231,14 @@ def test_no_int8_step_is_twice_fp32s_largest(kind, name):
     assert largest[1] < 2 * largest[0]
 
 
-@pytest.mark.parametrize(("name", "limit"), [("AdamW", 3.3), ("Muon", 2.7)])
-def test_int4_is_small_follows_the_oracle_and_resumes(name, limit, backend, device):
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+def test_int4_is_small_follows_the_oracle_and_resumes(name, backend, device):
     options = {"master_weights": "stochastic", "state_format": "int4", "backend": backend, "lr": 0.02}
     params = weights((64, 256), (43, 100), device=device)
     start, oracle = params[0].detach().double().cpu(), Oracle(name, params, lr=0.02)
     found = run(optimizer := getattr(fs, name)(params, **options), range(3), oracle)
     assert optimizer.report.backends == (backend,)
-    assert size([params[0], *optimizer.state[params[0]].values()]) / params[0].numel() <= limit
+    assert size([params[0], *optimizer.state[params[0]].values()]) / params[0].numel() <= 3.3
     for master, expected in zip(found, oracle.weights, strict=True):
         assert (master.double().cpu() - expected).std() < 0.3 * (oracle.weights[0] - start).std()
 
@@ -261,9 +261,10 @@ def test_int4_follows_a_change_of_format_and_layout(before, after, layout):
     assert (optimizer.state[p]["exp_avg"] - 0.875 * gradient).norm() < 0.08 * gradient.norm()
 
 
-def test_int4_is_refused_where_it_is_not_known_to_work():
-    with pytest.raises(ValueError, match=r"'int4' is refused for Lion.*use 'int8'"):
-        fs.Lion(weights((2, 2)), state_format="int4")
+@pytest.mark.parametrize("name", ["Lion", "Muon"])
+def test_int4_is_refused_where_it_is_not_known_to_work(name):
+    with pytest.raises(ValueError, match=rf"'int4' is refused for {name}.*use 'int8'"):
+        getattr(fs, name)(weights((2, 2)), state_format="int4")
 
 
 def test_saved_int8_state_has_the_same_shapes_in_any_layout():

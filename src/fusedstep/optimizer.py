@@ -133,7 +133,7 @@ class Optimizer(torch.optim.Optimizer):
         if options.state_format == "int4" and not options.rule.four_bits:
             raise ValueError(
                 f"state_format='int4' is refused for {cls.__name__}: 4 bits are coarse enough to change how a rule "
-                "learns, and only Adam, AdamW and Muon have been shown to bear it; use 'int8'"
+                "learns, and only Adam's has been shown to bear them (Muon's loss was 2% higher); use 'int8'"
             )
         if options.is_embedding and not passes.needs(options.static.rule).counts_rows:
             raise ValueError(f"is_embedding=True works in Adam, AdamW and BertAdam, not in {cls.__name__}")

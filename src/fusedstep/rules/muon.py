@@ -83,7 +83,6 @@ class MuonRule(Rule):
     cautious_decay: bool
 
     saves_count = False
-    four_bits = True
 
     def matrices(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape if self.batched else (shape[0], math.prod(shape[1:]))
