@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
-from oracle import wide
+from oracle import shrink, wide
 from twin import DTYPES, RULES, Twin, bits, linear_loss, skips_quietly, snapshot, through_a_file
 
 import fusedstep as fs
@@ -182,6 +182,10 @@ class Run(RuleBasedStateMachine):
         for i, (param, state) in enumerate(zip(self.twin.params, self.twin.states(), strict=True)):
             oracle.weights[i] = wide(optimizer.master(param))
             oracle.state[i] = {key: wide(state[key]) for key in oracle.state[i]}
+        if oracle.clip and oracle.clip[0] == "lagged":
+            factor = shrink(optimizer.param_groups[0]["fusedstep"]["last_norm"], oracle.clip[1])
+            assert factor == pytest.approx(oracle.lagged_factor, rel=1e-6)
+            oracle.lagged_factor = factor
 
     @invariant()
     def nothing_outside_is_written(self):
