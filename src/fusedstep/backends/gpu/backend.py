@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -29,7 +28,7 @@ class TritonBackend:
         self._compiler = compiler
         self.device_type = "cpu" if compiler.interpreting() else "cuda"
         self._is_nvidia = self.device_type == "cuda" and torch.version.hip is None
-        self._options: dict[tuple[int, torch.device], dict[str, Any]] = {}  # by the `id` of each loaded kernel
+        self._loaded: dict[tuple[int, torch.device], Any] = {}  # by the kernel's `id`
 
     def compile(self, program: Program | ScalarProgram, device: torch.device) -> None:
         is_pass = isinstance(program, Program)
@@ -39,9 +38,7 @@ class TritonBackend:
             self._load(self._compiler.fold(program), dtypes[1:], device)
 
     def _load(self, kernel: Any, dtypes: list[torch.dtype], device: torch.device) -> None:
-        def spills(options: dict[str, Any]) -> int:
-            if device.type != "cuda":
-                return 0
+        def built(options: dict[str, Any]) -> Any:
             try:
                 compiled = kernel.warmup(*dtypes, grid=(1,), **options)
                 compiled[1, 1, 1]  # builds the launcher and loads the kernel, which Triton leaves to the first launch
@@ -49,11 +46,12 @@ class TritonBackend:
                 if advice := needs.advice():
                     raise RuntimeError(f"Triton cannot build a kernel ({error}). {advice.strip()}") from error
                 raise
-            return int(compiled.n_spills)
+            return compiled
 
-        if (id(kernel), device) not in self._options:
-            with _on(device):
-                self._options[id(kernel), device] = self._compiler.fitted_options(self._is_nvidia, spills)
+        if device.type == "cuda" and (id(kernel), device) not in self._loaded:
+            with torch.cuda.device(device):
+                options = self._compiler.fitted_options(self._is_nvidia, lambda each: int(built(each).n_spills))
+                self._loaded[id(kernel), device] = built(options)
 
     def bind(self, program: Program, operands: Sequence[Operand], fields: Fields, device: torch.device) -> list[Launch]:
         chunks = [-(-o.rows * o.blocks_a_row // passes.CHUNK_BLOCKS) for o in operands]
@@ -70,30 +68,40 @@ class TritonBackend:
         addresses = devices.upload(np.array([field.data_ptr() for field in (own | near).values()], np.int64), device)
         partials = torch.empty(max(len(owners) * len(program.totals), 1), dtype=torch.float64, device=device)
 
-        def launch() -> None:
-            for name, field in near.items():
-                field.copy_(devices.move(own[name], device))
-            if len(owners):
-                self._launch(self._compiler.kernel(program), len(owners), owners, table, addresses, partials)
-            if program.totals:
-                self._launch(self._compiler.fold(program), len(table), table, addresses, partials)
-            for name in near.keys() & program.totals.keys():
-                own[name].copy_(near[name])
-
-        return [launch]
+        launches: list[Launch] = [partial(_copy, own[name], field) for name, field in near.items()]
+        if len(owners):
+            launches += [self._launch(self._compiler.kernel(program), len(owners), owners, table, addresses, partials)]
+        if program.totals:
+            launches += [self._launch(self._compiler.fold(program), len(table), table, addresses, partials)]
+        return launches + [partial(own[name].copy_, near[name]) for name in near.keys() & program.totals.keys()]
 
     def bind_scalars(
         self, program: ScalarProgram, places: np.ndarray, operands: Sequence[Operand], fields: Fields
     ) -> Launch:
         table = devices.upload(base.cell_table(program, places, operands, fields), fields(program.fields[0]).device)
-        return partial(self._launch, self._compiler.kernel(program), 1, table)
+        return self._launch(self._compiler.kernel(program), 1, table)
 
-    def _launch(self, kernel: Any, instances: int, *arguments: torch.Tensor) -> None:
+    def _launch(self, kernel: Any, instances: int, *arguments: torch.Tensor) -> Launch:
+        """Of the compiled kernel itself. Triton would look it up anew each time, which takes longer than the launch."""
         device = arguments[0].device
-        with _on(device):
-            kernel[(instances,)](*arguments, **self._options[id(kernel), device])
+        if device.type != "cuda":
+            return partial(_interpret, partial(kernel[(instances,)], *arguments, **self._compiler.options(False)))
+        run, index = self._loaded[id(kernel), device][instances, 1, 1], device.index
+
+        def launch() -> None:
+            if torch.cuda.current_device() == index:
+                run(*arguments)
+            else:
+                with torch.cuda.device(index):
+                    run(*arguments)
+
+        return launch
 
 
-def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current device's current stream. Its interpreter computes with NumPy."""
-    return torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore")
+def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
+    target.copy_(devices.move(source, target.device))
+
+
+def _interpret(launch: Launch) -> None:
+    with np.errstate(all="ignore"):  # Triton's interpreter computes with NumPy
+        launch()
