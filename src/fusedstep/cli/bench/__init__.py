@@ -18,7 +18,7 @@ SUITES = {
         "startup",
         "fsdp",
     ),
-    "cuda": ("gpu", "formats"),
+    "cuda": ("gpu", "small", "iteration", "rules", "muon", "formats"),
 }
 """What runs on each device, in order. Each is a module in `suites`."""
 

@@ -43,12 +43,12 @@ class Model(nn.Module):
         )
         self.norm = nn.LayerNorm(d, dtype=dtype)
 
-    def forward(self, length: int) -> torch.Tensor:
-        """The loss on one sequence of random tokens."""
-        text = torch.randint(len(self.tokens), (1, length + 1))
+    def forward(self, length: int, batch: int = 1) -> torch.Tensor:
+        """The loss on sequences of random tokens."""
+        text = torch.randint(len(self.tokens), (batch, length + 1), device=self.tokens.device)
         x = nn.functional.embedding(text[:, :-1], self.tokens) + self.positions[:length]
-        mask = nn.Transformer.generate_square_subsequent_mask(length, dtype=x.dtype)
+        mask = nn.Transformer.generate_square_subsequent_mask(length, x.device, x.dtype)
         for block in self.blocks:
             x = block(x, mask, is_causal=True)
         logits = nn.functional.linear(self.norm(x), self.tokens)
-        return nn.functional.cross_entropy(logits[0].float(), text[0, 1:])
+        return nn.functional.cross_entropy(logits.flatten(0, 1).float(), text[:, 1:].flatten())

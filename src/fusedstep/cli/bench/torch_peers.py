@@ -126,6 +126,13 @@ def through_masters(params: list[torch.Tensor], masters: list[torch.Tensor], upd
         torch._foreach_copy_(params, masters)
 
 
+def fused_step(params: list[torch.Tensor], **options: Any) -> Callable[[], None]:
+    """Clipping and fused AdamW, on fp32 masters if the weights are narrower."""
+    masters = params if params[0].dtype is torch.float32 else masters_of(params)
+    update = functools.partial(clip_and_step, masters, torch.optim.AdamW(masters, fused=True, **options))
+    return update if masters is params else functools.partial(through_masters, params, masters, update)
+
+
 def _gradients(params: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [gradient for param in params if (gradient := param.grad) is not None]
 

@@ -95,13 +95,11 @@ def _with_fusedstep(model: gpt2.Model, format: Format, in_backward: bool) -> Cal
 
 
 def _with_torch(model: gpt2.Model) -> Callable[[torch.Tensor], object]:
-    params: list[torch.Tensor] = list(model.parameters())
-    masters = torch_peers.masters_of(params)
-    update = partial(torch_peers.clip_and_step, masters, torch.optim.AdamW(masters, fused=True))
+    step = torch_peers.fused_step(list(model.parameters()))
 
     def optimize(loss: torch.Tensor) -> None:
         loss.backward()
-        torch_peers.through_masters(params, masters, update)
+        step()
         model.zero_grad()
 
     return optimize

@@ -20,20 +20,22 @@ TITLE = "Muon with clipping, on GPT-2's hidden matrices in fp32"
 
 def cases(setup: Setup) -> Iterator[Case]:
     layer: Shapes = [shape for shape in dataclasses.replace(setup.model, layers=1).shapes[2:] if len(shape) == 2]
+    if setup.device.type == "cuda":
+        yield Case("all layers", 480 * elements(layer), partial(_against_torch, setup, setup.model.layers * layer))
     yield Case("two layers", 80 * elements(layer), partial(_against_a_loop, setup, 2 * layer))
     yield Case("one square matrix", 40 * elements(layer), partial(_against_torch, setup, layer[1:2]))
 
 
 def _against_a_loop(setup: Setup, shapes: Shapes) -> Findings:
     load = Workload(shapes, torch.float32, dataclasses.replace(setup, repeats=-(-setup.repeats // 5)))
-    yield from ours.against(ours.enter(load, fusedstep.Muon), {loop(load): 1.3}, load)
+    yield from ours.against(ours.enter(load, fusedstep.Muon), {loop(load): setup.target(1.3)}, load)
 
 
 def _against_torch(setup: Setup, shapes: Shapes) -> Findings:
-    """It multiplies in bf16, which takes seconds on a CPU without instructions for that, so it gets one round."""
+    """It multiplies in bf16, which takes seconds on a CPU without instructions for that, so there it gets one round."""
     load = Workload(shapes, torch.float32, setup)
     own, peer = ours.enter(load, fusedstep.Muon), torch_peers.plain("torch.optim.Muon, in bf16", load, torch.optim.Muon)
-    medians = timing.race([own, peer], 1, setup.clock, warm_up=1)
+    medians = timing.race([own, peer], 1 if setup.device.type == "cpu" else setup.repeats, setup.clock, warm_up=1)
     yield from own.remarks()
     yield speed_up(peer.name, medians[own], medians[peer])
 

@@ -43,7 +43,7 @@ def cases(setup: Setup) -> Iterator[Case]:
 def _rule(setup: Setup, name: str) -> Findings:
     load = Workload(setup.model.shapes, torch.float32, setup)
     peer = Torch(load, getattr(torch.optim, name), **RULES[name])
-    peers: dict[Contender, float | None] = {peer.fastest_form(): 1.25 if peer.has_fused else 3}
+    peers: dict[Contender, float | None] = {peer.fastest_form(): setup.target(1.25 if peer.has_fused else 3)}
     if peer.has_fused:
         peers[peer.fastest_scaled()] = None
     yield from ours.against(ours.enter(load, getattr(fusedstep, name), **RULES[name]), peers, load)
@@ -52,7 +52,7 @@ def _rule(setup: Setup, name: str) -> Findings:
 def _bert_adam(setup: Setup) -> Findings:
     load = Workload(setup.model.shapes, torch.float32, setup)
     own = ours.enter(load, fusedstep.BertAdam, lr=1e-4, max_grad_norm=LIMIT, clip=None)
-    yield from ours.against(own, {torch_peers.bert_adam(load, lr=1e-4): 4}, load)
+    yield from ours.against(own, {torch_peers.bert_adam(load, lr=1e-4): setup.target(4)}, load)
 
 
 def _statistics(setup: Setup) -> Findings:

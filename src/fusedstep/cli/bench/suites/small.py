@@ -32,23 +32,24 @@ Problem = tuple[list[Any], Callable[[], object]]
 
 
 def cases(setup: Setup) -> Iterator[Case]:
-    yield Case("an MLP of width 64, clipped", _MEMORY, partial(_step, setup, _mlp, 2.5, 40))
-    yield Case("the same, unclipped", _MEMORY, partial(_step, setup, _mlp, 1.2, 40, clips=False))
+    yield Case("an MLP of width 64, clipped", _MEMORY, partial(_step, setup, partial(_mlp, setup), 2.5, 40))
+    yield Case("the same, unclipped", _MEMORY, partial(_step, setup, partial(_mlp, setup), 1.2, 40, clips=False))
     yield Case("its whole iteration, under a Stepper", _MEMORY, partial(_iteration, setup))
     yield Case("1,000 tensors of 32x32", _MEMORY, partial(_step, setup, partial(_tensors, setup, 1000, False), 5, 5))
     yield Case("300 groups of one tensor", _MEMORY, partial(_step, setup, partial(_tensors, setup, 300, True), 4, 5))
     rows, touched = (1000, 32) if setup.quick else (1_000_000, 4096)
     name = f"sparse Adam, {touched:,} of {rows:,} x {_COLUMNS}"
     yield Case(name, 26 * rows * _COLUMNS, partial(_sparse, setup, rows, touched))
-    yield Case("the demo's model", _MEMORY, partial(_step, setup, _demo, 2, 5))
+    yield Case("the demo's model", _MEMORY, partial(_step, setup, partial(_demo, setup), 2, 5))
 
 
-def _network() -> tuple[nn.Module, Callable[[], torch.Tensor]]:
+def _network(setup: Setup) -> tuple[nn.Module, Callable[[], torch.Tensor]]:
     """An MLP, and its loss on one batch."""
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         layers = [nn.Linear(_WIDTH, _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, 10)]
         model, x, y = nn.Sequential(*layers), torch.randn(_BATCH, _WIDTH), torch.randint(10, (_BATCH,))
+    model, x, y = model.to(setup.device), x.to(setup.device), y.to(setup.device)
     return model, lambda: nn.functional.cross_entropy(model(x), y)
 
 
@@ -60,12 +61,12 @@ def _by_backward(model: nn.Module, loss: Callable[[], torch.Tensor]) -> Problem:
     return list(model.parameters()), differentiate
 
 
-def _mlp() -> Problem:
-    return _by_backward(*_network())
+def _mlp(setup: Setup) -> Problem:
+    return _by_backward(*_network(setup))
 
 
-def _demo() -> Problem:
-    model, rows = Recipe().model(), Corpus.python_manual().batch(0, 0)
+def _demo(setup: Setup) -> Problem:
+    model, rows = Recipe().model().to(setup.device), Corpus.python_manual().batch(0, 0).to(setup.device)
     return _by_backward(model, lambda: next_byte_loss(model, rows))
 
 
@@ -94,7 +95,7 @@ def _contender(
 
 def _race(own: Contender, peer: Contender, rounds: int, setup: Setup, target: float) -> Findings:
     medians = timing.race([own, peer], rounds * setup.repeats, setup.clock)  # short steps are noisy, so more are timed
-    yield speed_up(peer.name, medians[own], medians[peer], target)
+    yield speed_up(peer.name, medians[own], medians[peer], setup.target(target))
 
 
 def _step(setup: Setup, problem: Callable[[], Problem], target: float, rounds: int, clips: bool = True) -> Findings:
@@ -109,7 +110,7 @@ def _step(setup: Setup, problem: Callable[[], Problem], target: float, rounds: i
 
 
 def _iteration(setup: Setup) -> Findings:
-    (mine, my_loss), (theirs, their_loss) = _network(), _network()
+    (mine, my_loss), (theirs, their_loss) = _network(setup), _network(setup)
     params: list[torch.Tensor] = list(theirs.parameters())
     optimizer, peer = fusedstep.AdamW(mine.parameters(), clip=LIMIT), torch.optim.AdamW(params, fused=True)
     stepper = fusedstep.Stepper(optimizer)
@@ -132,13 +133,13 @@ def _sparse(setup: Setup, rows: int, touched: int) -> Findings:
     generator = torch.Generator().manual_seed(0)
 
     def enter(name: str, make: Callable[[list[torch.Tensor]], torch.optim.Optimizer]) -> Contender:
-        table = nn.Parameter(torch.ones(rows, _COLUMNS))
+        table = nn.Parameter(torch.ones(rows, _COLUMNS, device=setup.device))
 
         def feed() -> None:
             """Rows in no order, a few of them twice, and not coalesced, as `nn.Embedding(sparse=True)` gives them."""
             indices = torch.randint(rows, (1, touched), generator=generator)
             values = torch.randn(touched, _COLUMNS, generator=generator)
-            table.grad = torch.sparse_coo_tensor(indices, values, table.shape, check_invariants=False)
+            table.grad = torch.sparse_coo_tensor(indices, values, table.shape, check_invariants=False).to(setup.device)
 
         optimizer = make([table])
         return _contender(name, optimizer, feed, lambda: optimizer.step())
