@@ -2,6 +2,7 @@
 
 import copy
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from twin import MUON, Twin, clones, gradients_for, on_cpu_backends, parameter, snapshot, step_with, through_a_file
 
 import fusedstep as fs
+from fusedstep.parallel.owners import Copies
 from fusedstep.rules.newton_schulz import NewtonSchulz, polar_express
 from fusedstep.step import buckets
 
@@ -157,6 +159,15 @@ def test_scratch_is_bounded_and_buckets_change_nothing(monkeypatch):
         results.append(params)
     assert sizes == [4 * (9 * 512 + 2048), 4 * 2048]
     torch.testing.assert_close(*results, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(("offload", "elements"), [(False, 4096), (True, 1024)])
+def test_offloading_keeps_a_bucket_small_however_many_ranks_copy_it(offload, elements, monkeypatch):
+    monkeypatch.setattr(buckets, "_CPU_BUCKET", 1024)
+    step_with(optimizer := fs.Muon(params := [parameter(16, 32) for _ in range(16)]), gradients_for(params))
+    four_ranks = Copies(SimpleNamespace(size=lambda: 4), frozenset(map(id, params)))
+    made = buckets.sort(optimizer._engine._plan.slots.values(), four_ranks, offload)
+    assert {sum(stack.size for stack in bucket.stacks) for bucket in made} == {elements}
 
 
 @pytest.mark.parametrize("how", [{"in_backward": True}, {"loss_scale": 1024.0}])

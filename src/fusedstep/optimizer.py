@@ -162,7 +162,7 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError("all optimizer param groups should be with/without names")
         param_group.update({key: _unwrapped(param_group[key]) for key in self.defaults})
         self._check_keys(param_group, hints=not is_anothers)
-        self._check_options(param_group)
+        self._check_shapes(param_group, self._check_options(param_group))
         if not {id(p) for group in groups for p in group["params"]}.isdisjoint(map(id, param_group["params"])):
             Roster.of([*groups, param_group], {})
         param_group[progress.KEY] = self._engine.store.follow(groups)
@@ -172,6 +172,9 @@ class Optimizer(torch.optim.Optimizer):
         reader = Group(group, self._engine.settings)
         _read_rate(reader)
         return self._options(reader)
+
+    def _check_shapes(self, group: dict[str, Any], options: GroupOptions) -> None:
+        """Unless a subclass does it here, a tensor that does not suit its rule is refused at its first gradient."""
 
     def _check_keys(self, group: dict[str, Any], hints: bool) -> None:
         settings = self._engine.settings

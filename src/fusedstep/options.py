@@ -153,13 +153,14 @@ class Group:
 
     def items(self, key: str, count: int) -> list[Any]:
         values = self[key]
-        if isinstance(values, str) or not hasattr(values, "__len__") or len(values) != count:
-            raise ValueError(f"invalid {key}: {values!r} (it must be {count} numbers)")
+        if not isinstance(values, tuple | list) or len(values) != count:
+            expected = "a pair of" if count == 2 else count
+            raise ValueError(f"invalid {key}: {checks.shown(values)} (it must be {expected} numbers)")
         return list(values)
 
+    def fractions(self, key: str, count: int) -> list[float]:
+        return [checks.number(f"{key}[{k}]", x, high=1, below=True) for k, x in enumerate(self.items(key, count))]
+
     def betas(self) -> tuple[float, float]:
-        betas = self["betas"]
-        if not isinstance(betas, tuple | list) or len(betas) != 2:
-            raise ValueError(f"invalid betas: {checks.shown(betas)} (it must be a pair of numbers)")
-        first, second = (checks.number(f"betas[{k}]", beta, high=1, below=True) for k, beta in enumerate(betas))
+        first, second = self.fractions("betas", 2)
         return first, second

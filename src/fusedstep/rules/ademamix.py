@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusedstep import checks
 from fusedstep.optimizer import Keywords, Optimizer, own_arguments
 from fusedstep.options import Group
 from fusedstep.rules import Kind, Moment, Rule, State, Step, Value, exp, lerp, log, minimum, sqrt, where
@@ -71,8 +70,7 @@ class AdEMAMix(Optimizer):
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
-        betas = enumerate(group.items("betas", 3))
-        beta1, beta2, beta3 = (checks.number(f"betas[{k}]", beta, high=1, below=True) for k, beta in betas)
+        beta1, beta2, beta3 = group.fractions("betas", 3)
         slow, rise = (None if group[key] is None else group.nonzero(key) for key in ("beta3_warmup", "alpha_warmup"))
         alpha, eps, decay = map(group.number, ("alpha", "eps", "weight_decay"))
         return AdEMAMixRule(beta1 or None, beta2, beta3, alpha, slow, rise, eps, decay)

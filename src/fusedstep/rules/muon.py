@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from fusedstep import checks
 from fusedstep.optimizer import Keywords, Optimizer, own_arguments
-from fusedstep.options import Group
+from fusedstep.options import Group, GroupOptions
 from fusedstep.parallel.owners import Copies
 from fusedstep.rules import (
     Kind,
@@ -41,7 +41,8 @@ if TYPE_CHECKING:
 _MOST_PARTS = 65536  # of a split matrix
 _SCALES = ("original", "match_rms_adamw", "spectral_unclamped")
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32, "float64": torch.float64}
-_ADAMW = {"betas": (0.9, 0.95), "eps": 1e-8}
+_BETAS = (0.9, 0.95)
+_ADAMW = {"betas": _BETAS, "eps": 1e-8}
 
 
 def _squared_scale(kind: str, rows: Any, columns: Any, larger: Any = max) -> Any:
@@ -187,21 +188,18 @@ class Muon(Optimizer):
         if isinstance(param_group, dict) and not param_group.get("use_muon", self.defaults["use_muon"]):
             param_group.update(_ADAMW | param_group)
         super().add_param_group(param_group)
-        group = self.param_groups[-1]
-        options, names = self._check_options(group), group.get("param_names") or ["a parameter"] * len(group["params"])
-        try:
-            for name, param in zip(names, group["params"], strict=True):
-                if not torch.nn.parameter.is_lazy(param):
-                    options.for_param(name, param)
-        except ValueError:
-            self.param_groups.pop()
-            raise
+
+    def _check_shapes(self, group: dict[str, Any], options: GroupOptions) -> None:
+        names = group.get("param_names") or ["a parameter"] * len(group["params"])
+        for name, param in zip(names, group["params"], strict=True):
+            if not torch.nn.parameter.is_lazy(param):
+                options.for_param(name, param)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
         decay, eps, cautions = group.number("weight_decay"), group.number("eps"), group.cautions()
         if not group.flag("use_muon"):
-            betas = (0.9, 0.95) if group.get("betas") is None else group.betas()
+            betas = _BETAS if group.get("betas") is None else group.betas()
             return AdamRule(*betas, eps, None, decay, False, False, *cautions)
         scale = "original" if group["adjust_lr_fn"] is None else group["adjust_lr_fn"]
         scale = checks.choice("adjust_lr_fn", scale, _SCALES)
@@ -228,7 +226,7 @@ def _table(group: Group) -> tuple[Coefficients, ...]:
     rows = given if isinstance(given, Sequence) and given and isinstance(given[0], Sequence) else [given] * passes
     if len(rows) != passes or not all(isinstance(row, Sequence) and len(row) == 3 for row in rows):
         raise ValueError(
-            f"invalid ns_coefficients: {given!r} (it must be three numbers, or three for each of ns_steps)"
+            f"invalid ns_coefficients: {checks.shown(given)} (it must be three numbers, or three for each of ns_steps)"
         )
     numbers = ([checks.number("ns_coefficients", x, low=-math.inf) for x in row] for row in rows)
     return tuple((a, b, c) for a, b, c in numbers)

@@ -90,7 +90,10 @@ def sort(slots: Iterable[Slot], replicas: Copies | None, saves_memory: bool) -> 
             else splitting
         )
         limit = _CPU_BUCKET if first.device.type == "cpu" or saves_memory else _DEVICE_BUCKET
-        for part in _cut(members, limit * (1 if group is None else min(group.size(), _MOST_RANKS))):
+        # A larger bucket gives every rank work. Unless it is sharded, each of them must also hold all of it.
+        if group is not None and (splitting is not None or not saves_memory):
+            limit *= min(group.size(), _MOST_RANKS)
+        for part in _cut(members, limit):
             buckets.append(Bucket(first.rounds, first.device, group, splitting is not None, _stack(part)))
     _give_scratch(buckets)
     return buckets

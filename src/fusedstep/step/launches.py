@@ -125,8 +125,9 @@ class Recorder:
         runner = Runner(bucket, self._board.field, self.tensors.entries)
         self.workspace[bucket.device] = max(self.workspace[bucket.device], runner.workspace)
         batches, launches = Batch.sort(bucket.slots, lambda slot: slot.rounds), list[Launch]([runner.begin])
+        scratch = bucket.scratch_by_place()
         for batch in batches:
-            batch.scratch = bucket.scratch_by_place()
+            batch.scratch = scratch
         for each in bucket.rounds:
             launches += [self._scalars(each.scalars, batch) for batch in batches] if each.scalars else []
             launches += [partial(runner.run, each.matrices)] if each.matrices else []

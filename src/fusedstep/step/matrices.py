@@ -6,6 +6,7 @@ Lines (a number for each row or column) are small, so every rank holds and compu
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -78,10 +79,10 @@ class Runner:
             for shape, same in by_shape.items():
                 _apply(function, same, shape)
 
-        group, costs = bucket.group, [np.prod(stack.shape, dtype=float) * min(stack.shape[1:]) for stack, _ in members]
-        if group is None:
-            transform(dict(enumerate(tensors)))
-        elif not bucket.is_sharded:
+        if (group := bucket.group) is None:
+            return transform(dict(enumerate(tensors)))
+        costs = [math.prod(stack.shape) * min(stack.shape[1:]) for stack, _ in members]
+        if not bucket.is_sharded:
             owners.over_replicas(transform, tensors, costs, group)
         else:
             sizes = [owners.shard_sizes(stack.slots[k].param.shape, group.size()) for stack, k in members]
