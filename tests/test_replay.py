@@ -1,9 +1,11 @@
 """A steady step is a replay: few Python calls, no new plan, and no new buffers."""
 
 import gc
+import re
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -191,3 +193,16 @@ def test_importing_needs_neither_numba_nor_the_compilers():
     script = "import sys, torch, fusedstep; print(*{'numba', 'triton', 'torch._dynamo', 'tqdm'} & {*sys.modules})"
     before = "import sys, torch; print(*{'numba', 'triton', 'torch._dynamo', 'tqdm'} & {*sys.modules})"
     assert len({subprocess.check_output([sys.executable, "-c", text]) for text in (script, before)}) == 1
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="there are no huge pages")
+def test_large_state_asks_for_huge_pages():
+    param = torch.nn.Parameter(torch.ones(2**22))
+    param.grad, optimizer = torch.ones_like(param), fs.Adam([param])
+    optimizer.step()
+    middle = optimizer.state[param]["exp_avg"][2**21 :].data_ptr()
+    mappings = re.findall(
+        r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text("latin-1"), re.M | re.S
+    )
+    [flags] = [flags for start, end, flags in mappings if int(start, 16) <= middle < int(end, 16)]
+    assert "hg" in flags.split()

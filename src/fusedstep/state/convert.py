@@ -24,7 +24,7 @@ from fusedstep.compiler.passes import AVERAGE, COUNT, ROW_COUNTS
 from fusedstep.compiler.rule import Rule
 from fusedstep.compiler.values import BLOCK
 from fusedstep.parallel import shards
-from fusedstep.state import origins, pinned, progress
+from fusedstep.state import origins, pages, pinned, progress
 from fusedstep.state.layout import Layout, block_rows, channels_moved
 
 Entry: TypeAlias = dict[str, Any]
@@ -225,7 +225,7 @@ class Adopter:
             new = torch.empty_like(weight, dtype=dtype, device=device)
         else:
             new = torch.empty(shape, dtype=dtype, device=device)
-        return pinned.empty_like(new, weight.device) if self._offloads else new
+        return pinned.empty_like(new, weight.device) if self._offloads else pages.prefer_huge(new)
 
     def _is_in_place(self, value: torch.Tensor) -> bool:
         return pinned.holds(value) if self._offloads else value.device == self._weight.device
