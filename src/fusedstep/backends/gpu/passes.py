@@ -122,7 +122,8 @@ def _tile(program: Program, names: dict[Value, str], tile: int, aligned: bool) -
         offset, mask = _NIBBLES if array.nibbles else _OFFSETS[array.per]
         places[name] = f"p{k} + {offset}", mask
 
-    for node in program.body:
+    # All loads come first, so that they wait for memory together. ptxas will not move one past an exact division.
+    for node in sorted(program.body, key=lambda node: node not in program.loads):
         if node in program.loads:
             place, mask = places[program.loads[node]]
             lines += [f"{names[node]} = {_as_type(f'tl.load({place}, mask={mask}, other=0)', node)}"]

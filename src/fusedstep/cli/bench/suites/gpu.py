@@ -21,6 +21,7 @@ _TARGETS = {"fp32": 1.15, "bf16": 1.8}
 # Bytes moved a parameter: the gradient is read twice; the weight (or its two halves) and moments are read and written.
 _TRAFFIC = {"fp32": 2 * 4 + 2 * 12, "bf16": 2 * 2 + 2 * 12}
 _LARGEST_COPY = 2**28  # elements: far beyond any cache
+_COPIES = 16  # in a row, so that the time to launch the first is lost in them
 _OFFLOADED = {"exact": "fp32", "stochastic": "int8"}
 
 
@@ -54,15 +55,16 @@ def _measure(setup: Setup, model: gpt2.Architecture, precision: str) -> Findings
     own, peer = ours.enter(load), Torch(load)
     clipped, scaled = peer.clipped(), peer.fastest_scaled()
     source = torch.ones(min(n, _LARGEST_COPY), device=setup.device)
-    copy = Contender("copy", lambda: None, partial(torch.empty_like(source).copy_, source))
+    target = torch.empty_like(source)
+    copy = Contender("copy", lambda: None, lambda: [target.copy_(source) for _ in range(_COPIES)])
     medians = timing.race([own, clipped, scaled, copy], setup.repeats, setup.clock)
     yield from own.remarks()
     yield speed_up(clipped.name, medians[own], medians[clipped], _TARGETS[precision])
     yield speed_up(scaled.name, medians[own], medians[scaled])
-    copying, stepping = 2 * source.nbytes / medians[copy], _TRAFFIC[precision] * n / medians[own]
+    copying, stepping = 2 * _COPIES * source.nbytes / medians[copy], _TRAFFIC[precision] * n / medians[own]
     yield Figure("the device's copy bandwidth", copying / 1e9, "GB/s")
-    target = at_least(85 if model == gpt2.XL else None)
-    yield Figure("the step's share of that bandwidth", 100 * stepping / copying, "%", target, medians[own])
+    least = at_least(85 if model == gpt2.XL else None)
+    yield Figure("the step's share of that bandwidth", 100 * stepping / copying, "%", least, medians[own])
 
 
 def _offloaded(setup: Setup, **formats: Any) -> Findings:
