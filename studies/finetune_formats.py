@@ -17,14 +17,16 @@ from transformers import AutoModelForCausalLM
 
 import fusedstep as fs
 
+ROUNDED = ("rounded", "exact", "fp32")  # a control: all in fp32, but from weights that were once rounded to bf16
+
 
 def finetune(pretrained, formats, seed, data, args):
     """The held-out loss of the weights, and that of the masters."""
     (train, held_out), (precision, master_weights, state_format) = data, formats
     train = train[torch.randperm(len(train), generator=torch.Generator().manual_seed(seed))]
     twin = copy.deepcopy(pretrained)
-    wide = list(twin.parameters())
-    params = wide if precision == "fp32" else [torch.nn.Parameter(param.detach().bfloat16()) for param in wide]
+    wide = list((twin if precision == "fp32" else twin.bfloat16().float()).parameters())
+    params = [torch.nn.Parameter(param.detach().bfloat16()) for param in wide] if precision == "bf16" else wide
     optimizer = fs.AdamW(params, args.lr, master_weights=master_weights, state_format=state_format, seed=seed)
 
     def twin_with(values):
@@ -45,13 +47,15 @@ def main():
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--lr", type=float, default=1e-5)
-    parser.add_argument("--seeds", type=int, default=3, help="those after the first run only fp32 and exact bf16")
+    parser.add_argument(
+        "--seeds", type=int, default=3, help="those after the first run only fp32, exact bf16 and the control"
+    )
     args = parser.parse_args()
 
     pretrained = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).eval()  # no dropout
     data = sequences(args.model)
     for seed in range(args.seeds):
-        for formats in FORMATS[:2] if seed else FORMATS:
+        for formats in [*(FORMATS[:2] if seed else FORMATS), ROUNDED]:
             weights, masters = finetune(pretrained, formats, seed, data, args)
             print(json.dumps({"formats": formats, "seed": seed, "loss": weights, "of masters": masters}), flush=True)
 

@@ -16,6 +16,7 @@ from twin import RULES, Twin, gradients_for, linear_loss, parameter, step_with
 import fusedstep as fs
 from fusedstep import internals, scan
 from fusedstep.overlap import Ranges, span
+from fusedstep.step.guards import Guards
 from fusedstep.step.plan import Plan
 from fusedstep.step.replay import Replay
 from fusedstep.step.slot import Slot
@@ -67,6 +68,16 @@ def test_a_window_makes_few_python_calls_however_many_tensors():
         return [python_calls(lambda loss=loss: stepper.optimize(loss)) for loss in losses][-1]
 
     assert calls(148) == calls(6) <= 180
+
+
+def test_buckets_inside_backward_keep_the_plan_and_its_guards(made):
+    params = [parameter(3) for _ in range(48)]
+    stepper = fs.Stepper(fs.AdamW(params), in_backward=True)
+    for _ in range(2):
+        stepper.optimize(linear_loss(params, gradients_for(params)))
+    plans, guards, buckets = made(Plan), made(Guards), made(Replay, "update")
+    assert stepper.optimize(linear_loss(params, gradients_for(params))).applied
+    assert (len(plans), len(guards), len(buckets)) == (0, 0, 24)
 
 
 def test_gradients_that_come_and_go_keep_the_plan(made):

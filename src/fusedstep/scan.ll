@@ -19,7 +19,9 @@ define internal ptr @plain(ptr %list, i64 %k) {
   %class = load ptr, ptr %class.at
   %is_tensor = icmp eq ptr %class, @fusedstep.Tensor
   %is_parameter = icmp eq ptr %class, @fusedstep.Parameter
-  %is_plain = or i1 %is_tensor, %is_parameter
+  %is_updated = icmp eq ptr %class, @fusedstep.Updated
+  %is_weight = or i1 %is_parameter, %is_updated
+  %is_plain = or i1 %is_tensor, %is_weight
   %handle = getelementptr i8, ptr %object, i64 16
   %found = select i1 %is_plain, ptr %handle, ptr null
   ret ptr %found
@@ -248,6 +250,7 @@ unknown:
 
 @fusedstep.Tensor = external global i8
 @fusedstep.Parameter = external global i8
+@fusedstep.Updated = external global i8
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 declare i64 @fusedstep.PyList_Size(ptr)
 declare ptr @fusedstep.PyList_GetItem(ptr, i64)

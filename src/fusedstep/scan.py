@@ -19,6 +19,7 @@ import torch
 from fusedstep import internals
 from fusedstep.backends.cpu import compiler
 from fusedstep.overlap import Ranges
+from fusedstep.updated import Updated
 
 
 class Look(NamedTuple):
@@ -73,7 +74,7 @@ def _native() -> _Native:
         return _Native(lambda *_: 0, lambda *_: 0)
     for name in ("PyList_Size", "PyList_GetItem"):
         functions[name] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
-    functions |= {"Tensor": id(torch.Tensor), "Parameter": id(torch.nn.Parameter)}
+    functions |= {"Tensor": id(torch.Tensor), "Parameter": id(torch.nn.Parameter), "Updated": id(Updated)}
     for name, address in functions.items():
         llvm.add_symbol(f"fusedstep.{name}", address)
     kernel = compiler.load(resources.files("fusedstep").joinpath("scan.ll").read_text(encoding="utf-8"))

@@ -6,16 +6,16 @@ import contextlib
 import functools
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from fusedstep import graph, internals
+from fusedstep import graph
 from fusedstep.parallel import ranks, shards
 from fusedstep.parallel.replicas import Replicas
 from fusedstep.step import replay
 from fusedstep.step.replay import Replay
 from fusedstep.stepper.members import Member
+from fusedstep.updated import Updated
 
 # A bucket is updated once it has this share of all gradients' bytes, or this many: few steps, and little memory held.
 _BUCKETS, _MOST_BYTES = 24, 2**28
@@ -72,33 +72,6 @@ def run(loss: torch.Tensor, members: Sequence[Member], replays: Sequence[Replay]
                 bucket.add(own, name, param)
 
 
-class _Updated(torch.nn.Parameter):
-    """A weight's class from its update to the end of backward.
-
-    Autograd notices when it has saved a tensor that has changed since, but not when checkpointing reads one anew.
-    """
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = torch.nn.Parameter.__torch_function__(func, types, args, kwargs or {})
-        if internals.is_recomputing() and _reads_values(func, args, result):
-            raise RuntimeError(
-                "in_backward=True: activation checkpointing recomputes from a weight that was already updated, as it "
-                "is used there without a gradient. Move that use out of the checkpoint, or use in_backward=False."
-            )
-        return result
-
-
-def _reads_values(func: Any, args: Any, result: object) -> bool:
-    name = getattr(func, "__name__", "")
-    if name.startswith("new_") or name.endswith("_like"):
-        return False
-    if name == "to" or name.endswith("_as"):  # the second argument gives only a dtype or a shape
-        return isinstance(args[0], _Updated)
-    parts = result if isinstance(result, tuple | list) else [result]
-    return name in ("item", "tolist", "numpy", "__float__") or any(isinstance(part, torch.Tensor) for part in parts)
-
-
 class _Bucket:
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -127,7 +100,7 @@ class _Bucket:
                 while self._waiting:
                     if type(updated := self._waiting.pop()) is torch.nn.Parameter:
                         self._updated.append(updated)
-                        updated.__class__ = _Updated
+                        updated.__class__ = Updated
 
     def close(self) -> None:
         for param in self._updated:
