@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, compress, filterfalse, groupby
 from operator import attrgetter, is_, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,17 @@ _LOOK: tuple[Callable[[torch.Tensor], object], ...] = (  # the fields of `scan.L
     torch.Tensor.stride,
     torch.Tensor.is_neg,
 )
+_KEPT = 64  # selections: the buckets of a backward come round again, and so do the turns of a GAN
+
+
+class Selection(NamedTuple):
+    """The tensors that have gradients at one step."""
+
+    present: list[bool]  # by place
+    slots: list[Slot]
+    places: np.ndarray
+    is_written: bytes | None  # a flag for each watched array; None if all are
+    locator: scan.Locator | None
 
 
 class Guards:
@@ -32,7 +43,8 @@ class Guards:
     def __init__(self, slots: Sequence[Slot], state: Mapping[Any, Any], is_plain: bool, addresses: np.ndarray) -> None:
         self._watched, self._is_plain, self._addresses = slots, is_plain, addresses
         self._params = [slot.param for slot in slots]
-        self.present: list[bool] | None = None  # by place; it stays one object until it changes
+        self.chosen: Selection | None = None  # at the last check
+        self._selections: dict[bytes, Selection] = {}
         # Looking a tensor up calls its Python `__hash__`, so the state is walked instead.
         by_param = {id(slot.param): slot for slot in slots if slot.layout}
         self._state_keys = list(state)
@@ -56,12 +68,14 @@ class Guards:
         """The tensors that the step will write. None if anything has changed."""
         if (written := self._unchanged(state)) is None:
             return None
-        if gradients.present != self.present and not self._select(gradients):
-            return None
-        if self._is_written is not None:
-            written = list(compress(written, self._is_written))
-        is_located = self._locator is not None and self._locator.locate(gradients.tensors)
-        return written if is_located or self._locate_slowly(gradients, written) else None
+        if (chosen := self.chosen) is None or gradients.present != chosen.present:
+            if (chosen := self._select(gradients)) is None:
+                return None
+            self.chosen = chosen
+        if chosen.is_written is not None:
+            written = list(compress(written, chosen.is_written))
+        is_located = chosen.locator is not None and chosen.locator.locate(gradients.tensors)
+        return written if is_located or self._locate_slowly(chosen, gradients, written) else None
 
     def vouched_for(self, state: Mapping[Any, Any]) -> set[Slot]:
         """The slots whose weights and state are known to be as they were: all that it watches, or none."""
@@ -74,23 +88,25 @@ class Guards:
         except (KeyError, TypeError, AttributeError, RuntimeError):  # something that is no dense tensor is in the state
             return None
 
-    def _select(self, gradients: Gradients) -> bool:
-        """Turns to the tensors that have gradients now. False if one of them is not watched."""
-        present = np.array(gradients.present, bool)
-        chosen = present[self._all_places]
-        if chosen.sum() != len(gradients.tensors):
-            return False
+    def _select(self, gradients: Gradients) -> Selection | None:
+        """None if a tensor that has a gradient is not watched."""
+        if (key := bytes(gradients.present)) in self._selections:
+            return self._selections[key]
+        present = np.frombuffer(key, bool)
+        chosen, tensors = present[self._all_places], gradients.tensors
+        if chosen.sum() != len(tensors):
+            return None
         gradients.normalise()
-        self.present, self._places = gradients.present, self._all_places[chosen]
-        self.slots = list(compress(self._watched, chosen.tolist()))
-        self._is_written = None if chosen.all() else present[self._owners].tolist()
-        self._locator = None
+        slots, places, locator = list(compress(self._watched, chosen.tolist())), self._all_places[chosen], None
         if gradients.were_ordinary:
-            tensors = gradients.tensors
             looks = zip(*(map(read, tensors) for read in _LOOK), strict=True)
             if list(looks) == list(compress(self._looks, chosen.tolist())):
-                self._locator = scan.Locator(tensors, self._addresses, self._places, self._ranges)
-        return True
+                locator = scan.Locator(tensors, self._addresses, places, self._ranges)
+        is_written = None if chosen.all() else present[self._owners].tobytes()
+        selection = Selection(gradients.present, slots, places, is_written, locator)
+        if len(self._selections) < _KEPT:
+            self._selections[key] = selection
+        return selection
 
     def _written(self, state: Mapping[Any, Any]) -> list[torch.Tensor] | None:
         if len(state) != len(self._state_keys) or not all(map(is_, state, self._state_keys)):
@@ -103,10 +119,10 @@ class Guards:
             tensors += chain.from_iterable(map(getter, entries[run]))
         return tensors if self._is_plain else shards.all_local(tensors)
 
-    def _locate_slowly(self, gradients: Gradients, written: list[torch.Tensor]) -> bool:
+    def _locate_slowly(self, chosen: Selection, gradients: Gradients, written: list[torch.Tensor]) -> bool:
         """For gradients of any kind. One that lies in memory which the step writes is copied first."""
         gradients.normalise()
-        pairs = list(zip(self.slots, gradients.tensors, strict=True))
+        pairs = list(zip(chosen.slots, gradients.tensors, strict=True))
         if any(look_of(tensor, slot.place in gradients.rows) != slot.gradient for slot, tensor in pairs):
             return False
         for slot, tensor in pairs:
@@ -116,5 +132,5 @@ class Guards:
         for k in overlap.sharing(suspects, filterfalse(wrappers.is_subclass, written)) if suspects else ():
             gradients.tensors[k] = gradients.tensors[k].detach().clone()
             starts[k] = gradients.tensors[k].data_ptr()
-        self._addresses[self._places] = starts
+        self._addresses[chosen.places] = starts
         return True

@@ -26,7 +26,7 @@ from fusedstep.step import buckets, decide, matrices, report
 from fusedstep.step.board import Board
 from fusedstep.step.gradients import Gradients
 from fusedstep.step.groups import Groups
-from fusedstep.step.guards import Guards
+from fusedstep.step.guards import Guards, Selection
 from fusedstep.step.launches import Batch, Recorder
 from fusedstep.step.shared import SharedMoments
 from fusedstep.step.slot import Slot
@@ -64,7 +64,7 @@ class Plan:
         self._roster, self._statics, self._settings, self._mode = groups.roster, groups.statics, settings, mode
         self._threads, self._replicas = torch.get_num_threads(), groups.replicas
         self._guards: Guards | None = None
-        self._present: list[bool] | None = None  # as the input column has it
+        self._chosen: Selection | None = None  # as the input column has it
         self._options: list[GroupOptions] | None = None  # those that the input columns have
         self._group_of = np.array(self._roster.groups or [0])
         self.backends: frozenset[str] = frozenset()  # of the tensors with gradients
@@ -146,8 +146,8 @@ class Plan:
             if guards is None or (written := guards.check(state, gradients)) is None:
                 return False
         assert self._guards is not None
-        if self._guards.present is not self._present:
-            self._present = self._guards.present
+        if self._guards.chosen is not self._chosen:
+            self._chosen = self._guards.chosen
             self.inputs.columns["present"][: len(gradients.present)] = gradients.present
             self.backends = frozenset().union(*map(self.backends_by_place.__getitem__, gradients.places))
         if groups.options is not self._options:
