@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
@@ -12,12 +11,11 @@ from typing import Any, Literal
 
 import torch
 
-from fusedstep import checks, devices, internals, legacy
+from fusedstep import checks, internals, legacy
 from fusedstep.clip import GlobalNorm
 from fusedstep.interrupts import Uninterrupted
 from fusedstep.loss_scale import LossScale, ScaleState
 from fusedstep.parallel import ddp, fsdp, ranks
-from fusedstep.parallel.replicas import Holders, Replicas
 from fusedstep.report import StepReport
 from fusedstep.step import graphs, replay
 from fusedstep.step.gradients import read_pairs
@@ -25,11 +23,10 @@ from fusedstep.step.replay import Given, Scaling
 from fusedstep.step.report import Report
 from fusedstep.stepper import in_backward as backward_mode
 from fusedstep.stepper import saving
+from fusedstep.stepper.intake import Intake
 from fusedstep.stepper.members import Members, Optimizers
 from fusedstep.stepper.reporter import Reporter
 from fusedstep.stepper.scaler import Scaler
-from fusedstep.stepper.strays import Strays
-from fusedstep.stepper.sums import Sums
 from fusedstep.stepper.window import Window
 
 _dtype = attrgetter("dtype")
@@ -81,17 +78,14 @@ class Stepper:
         self._replicas = (
             None if model is None else fsdp.find(model, self._accumulate) or ddp.find(model, self._accumulate)
         )
-        self._holders = self._replicas or Holders()
         self._members.learn_from(model)
         self._check_mode()
         if len(self._members.all) > 1:
             self._members.check_disjoint()
 
         self._lock = threading.RLock()
-        self._sums = Sums(self._members.all[0].engine.settings.backend)
-        self._strays = Strays(self._holders, self._members.all[0].engine.warn_once)
-        self._watching: list[Any] = []  # hooks that notice a backward of the user's own while gradients are held
-        self._params: list[torch.Tensor] = []
+        engine = self._members.all[0].engine
+        self._intake = Intake(self._replicas, self._accumulate, engine.settings.backend, engine.warn_once)
         self._is_stepping = False
         self._look()
         self._open(Window())
@@ -114,16 +108,16 @@ class Stepper:
                 self.backward(loss, weight)
             finally:
                 self._steps_at_once = False
-            self._window.extras.update(extras)
-            return self.step() if self._window.count >= self._accumulate else None
+            self._intake.window.extras.update(extras)
+            return self.step() if self._intake.window.count >= self._accumulate else None
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss to differentiate."""
         with self._lock:
             self._look()
             self._notice_dtypes()
-            self._strays.drop_foreign()
-            self._strays.are_expected = True
+            self._intake.strays.drop_foreign()
+            self._intake.strays.are_expected = True
             if self._replicas:
                 self._replicas.hold_back(self._accumulate > 1)
             return self._scaler.apply(loss)
@@ -135,21 +129,21 @@ class Stepper:
             weight = self._admit(weight)
             _check_loss(loss, weight)
             across = self._replicas if self._replicas and self._replicas.sends_in_backward() else None
-            if across and self._window.weight:
+            if across and self._intake.window.weight:
                 raise RuntimeError(_CLOSED)
             if self._replicas and self._replicas.mend():
                 raise RuntimeError("an earlier backward raised, and FSDP2 had not recovered: compute the loss again")
-            has_strays = self._strays.meet(drops_foreign=True)
+            has_strays = self._intake.strays.meet(drops_foreign=True)
             with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
                 scaled = self._scaler.apply(loss)
                 if self._in_backward:
                     self._members.as_step(lambda: self._update_in_backward(scaled, loss, weight))
                 elif across and loss.requires_grad:
-                    self._backward_across_ranks(across, scaled, loss, weight, has_strays)
+                    self._intake.backward_across_ranks(across, scaled, loss, weight, has_strays)
                 else:
-                    self._backward_here(scaled, loss, weight)
-            if not self._steps_at_once and self._window.held is not None:
-                self._watch()
+                    self._intake.backward_here(scaled, loss, weight)
+            if not self._steps_at_once and self._intake.window.held is not None:
+                self._intake.watch()
 
     @internals.uncompiled
     def apply_gradients(
@@ -157,39 +151,39 @@ class Stepper:
     ) -> StepReport | None:
         """`optimize` for gradients made by hand from `scale(loss)`, as `(gradient, parameter)` pairs."""
         with self._lock:
-            weight, window = self._admit(weight), self._window
+            weight, window = self._admit(weight), self._intake.window
             if self._replicas and self._replicas.name == "FSDP2":
                 raise ValueError(
                     "apply_gradients does not work with an FSDP2 model, whose gradients come from backward"
                 )
-            given = read_pairs(pairs, dict.fromkeys(map(id, self._params)))
+            given = read_pairs(pairs, dict.fromkeys(map(id, self._intake.params)))
             window.extras.update(extras or {})
             if self._accumulate == 1 and not (self._replicas or window.count):
                 return self._step((given, 1.0) if weight else ({}, 0.0))
             with Uninterrupted():
-                self._sums.add(given, weight)
+                self._intake.sums.add(given, weight)
                 window.add(None, weight)
                 window.has_pairs = True
-            self._strays.are_expected = False
+            self._intake.strays.are_expected = False
             return self.step() if window.count >= self._accumulate else None
 
     @internals.uncompiled
     def step(self) -> StepReport:
         """Closes the window: one update from all that it holds. It also clears the gradients."""
         with self._lock:
-            window = self._window
+            window = self._intake.window
             if self._is_stepping:
                 raise RuntimeError(_STEPPING)
-            if self._done is None and window.joined is None and not (window.held and not self._sums.totals):
+            if self._done is None and window.joined is None and not (window.held and not self._intake.sums.totals):
                 self._gather()
             return self._step()
 
     def flush(self) -> StepReport | None:
         """Closes a short window, if there is one. With several ranks, all must call it."""
         with self._lock:
-            if self._replicas and self._window.joined is None and not self._is_stepping:
+            if self._replicas and self._intake.window.joined is None and not self._is_stepping:
                 self._gather(alone=False)
-            report = self.step() if self._window.count or self._window.joined else None
+            report = self.step() if self._intake.window.count or self._intake.window.joined else None
             self._reporter.log(wait=True)
             self._members.announce(wait=True)
             return report
@@ -198,7 +192,9 @@ class Stepper:
         """The optimizers, the loss scale and a half-filled window."""
         with self._lock:
             self._admit(1)
-            return saving.save(self._members, self._scaler, self._window, self._sums.totals, self._replicas)
+            return saving.save(
+                self._members, self._scaler, self._intake.window, self._intake.sums.totals, self._replicas
+            )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint. One that does not fit is refused, with nothing changed."""
@@ -207,14 +203,14 @@ class Stepper:
                 raise RuntimeError(_STEPPING)
             self._look()
             window, totals = saving.load(self._members, self._scaler, state_dict, self._replicas, self._obstacle())
-            self._holders.clear(self._params)
+            self._intake.clear_gradients()
             self._open(window, totals)
 
     def __getstate__(self) -> dict[str, Any]:
         """It names no internal class, so that any later release can open it."""
         self._admit(1)
         self._scaler.value()
-        members, scale, window = self._members.by_key, self._scaler.state, self._window
+        members, scale, window = self._members.by_key, self._scaler.state, self._intake.window
         arguments: dict[str, Any] = {
             "optimizers": {key: member.optimizer for key, member in members.items()},
             "model": self._model,
@@ -225,7 +221,7 @@ class Stepper:
             "progress": {key: member.engine.store.progress for key, member in members.items() if not member.is_fused},
             "scale": scale and dataclasses.asdict(scale),
             "window": {key: getattr(window, key) for key in ("count", "weight", "loss_sum", "loss_weight", "extras")},
-            "sums": [self._sums.totals.get(id(param)) for param in self._params],
+            "sums": [self._intake.sums.totals.get(id(param)) for param in self._intake.params],
             "report": self.report,
             "attributes": {key: value for key, value in vars(self).items() if key not in self._own_attributes},
         }
@@ -238,25 +234,19 @@ class Stepper:
             self._members.by_key[key].engine.store.replace(record=record)
         self._scaler.restore(state["scale"] and ScaleState(**state["scale"]))
         self._reporter.last = state["report"]
-        sums = zip(self._params, state["sums"], strict=True)
+        sums = zip(self._intake.params, state["sums"], strict=True)
         self._open(Window(**state["window"]), {id(param): total for param, total in sums if total is not None})
 
     # Filling the window
 
     def _open(self, window: Window, totals: Mapping[int, torch.Tensor] = {}) -> None:
-        self._window = window
-        self._sums.restart(totals)
+        self._intake.open(window, totals)
         self._done: list[Report] | None = None  # set once a backward has made the updates itself
         self._steps_at_once = False
-        self._strays.reset()
-        self._stop_watching()
 
     def _look(self) -> None:
         """Follows changes to the parameters."""
-        if (params := self._members.params()) is not self._params:
-            self._params = params
-            self._sums.keep_only(set(map(id, params)))
-        self._strays.watch(params)
+        self._intake.follow(self._members.params())
 
     def _check_mode(self) -> None:
         if self._in_backward:
@@ -278,181 +268,60 @@ class Stepper:
         weight, engine = checks.number("weight", weight), self._members.all[0].engine
         if self._is_stepping:
             raise RuntimeError(_STEPPING)
-        if self._window.joined is not None or self._done is not None:
+        if self._intake.window.joined is not None or self._done is not None:
             raise RuntimeError(_CLOSED)
         if weight != 1 and self._model is None and ranks.are_several() and engine.settings.norm_group is None:
             engine.warn_once("weights", "micro-batch weights are summed over ranks only with Stepper(model=...)")
         self._look()
-        self._fold_held()
+        self._intake.fold_held()
         self._notice_dtypes()
         return weight
 
     def _notice_dtypes(self) -> None:
-        if self._scaler.is_automatic and not self._window.count:
-            has_half = torch.float16 in map(_dtype, self._params)
+        if self._scaler.is_automatic and not self._intake.window.count:
+            has_half = torch.float16 in map(_dtype, self._intake.params)
             self._scaler.notice(has_half or bool(self._replicas and self._replicas.computes_in_half))
-
-    def _fold(self, weight: float) -> None:
-        """Takes what is in `.grad` into the sums."""
-        self._sums.add(self._holders.collect(self._params), weight)
-        self._holders.clear(self._params)
-        self._strays.reset()
-
-    def _fold_held(self, *_: object) -> None:
-        if self._window.held is not None:
-            with Uninterrupted():
-                are_expected = self._strays.are_expected
-                self._fold(self._window.held)
-                # Gradients that were sent are the same on all ranks, so sending them again does not change them.
-                self._window.held, self._window.joined, self._strays.are_expected = None, None, are_expected
-
-    def _watch(self) -> None:
-        """A further backward would add to the held gradients, so they are taken away just before it does."""
-        self._stop_watching()
-        found = (self._holders.watch(param, self._fold_held) for param in self._params if _is_trained(param))
-        self._watching = [watch for watch in found if watch is not None]
-
-    def _stop_watching(self) -> None:
-        while self._watching:
-            self._watching.pop()[1].remove()
-
-    def _differentiate(self, scaled: torch.Tensor, weight: float) -> None:
-        """A micro-batch of weight 0 is differentiated too, as other ranks may wait for it, but it gives zeros."""
-        self._stop_watching()
-        if weight:
-            self._strays.during(scaled.backward)
-            return
-        with contextlib.ExitStack() as hooks:
-            for param in filter(_is_trained, self._params):
-                if (handle := self._holders.mute(param)) is not None:
-                    hooks.enter_context(handle)
-            if scaled.requires_grad:
-                self._strays.during(scaled.backward)
-
-    def _drop_failed_backward(self) -> None:
-        """Half a backward is of no use."""
-        self._holders.recover()
-        self._holders.clear(self._params)
-        self._strays.reset()
-
-    def _backward_here(self, scaled: torch.Tensor, loss: torch.Tensor, weight: float) -> None:
-        window, keeps = self._window, self._accumulate == 1 and not self._replicas
-        if self._replicas:
-            self._replicas.hold_back(True)
-        try:
-            self._differentiate(scaled, weight)
-            if keeps:  # the step may then read `.grad` itself, and no buffer is needed
-                filled = Window(**vars(window))
-                filled.held = weight
-                filled.add(loss, weight)
-                self._window = filled  # in one assignment, so that no signal needs holding back
-            else:
-                with Uninterrupted():
-                    self._fold(weight)
-                    window.add(loss, weight)
-        except BaseException:
-            if self._window.held is None:
-                self._drop_failed_backward()
-            raise
-        finally:
-            if self._replicas:
-                self._replicas.hold_back(False)
-
-    def _backward_across_ranks(
-        self, across: Replicas, scaled: torch.Tensor, loss: torch.Tensor, weight: float, has_strays: bool
-    ) -> None:
-        window = dataclasses.replace(self._window, held=weight)
-        window.add(loss, weight)
-        joined = across.join(window.tally(), self._params, [param.requires_grad for param in self._params])
-        share = joined.share * weight
-        try:
-            for gradient in across.peek(self._params).values() if has_strays else ():  # they join this micro-batch
-                gradient.detach().mul_(devices.move(share, gradient.device)) if weight else gradient.detach().zero_()
-            scaled = scaled * devices.move(share, scaled.device)
-            window.joined = across.backward_and_send(scaled, lambda root: self._differentiate(root, weight), joined)
-            self._window = window
-        except BaseException:
-            if self._window is not window:
-                self._drop_failed_backward()
-            raise
 
     def _update_in_backward(self, scaled: torch.Tensor, loss: torch.Tensor, weight: float) -> None:
         self._check_mode()
         replays = self._members.begin(self._scaling(1.0 if weight else 0.0))
         try:
             if weight:
-                self._strays.during(lambda: backward_mode.run(scaled, self._members.all, replays))
+                self._intake.strays.during(lambda: backward_mode.run(scaled, self._members.all, replays))
         except BaseException:
-            self._drop_failed_backward()
+            self._intake.drop_failed_backward()
             if any(own.report.verdicts for own in replays):
                 self._scaler.follow(replay.finish(replays))
             raise
-        self._window.add(loss, weight)
+        self._intake.window.add(loss, weight)
         self._done = replay.finish(replays)
 
     # Closing it
 
     def _gather(self, alone: bool = True) -> None:
-        """Brings all that the window has into its sums, and under DDP or FSDP2 on into `.grad`."""
-        window = self._window
         self._look()
-        self._fold_held()
+        self._intake.fold_held()
         self._notice_dtypes()
-        if self._replicas:
-            self._replicas.mend()
-        # `apply_gradients` leaves `.grad` alone. In an empty window, the step reads it in place.
-        if (
-            not window.has_only_pairs
-            and (alone or window.count)
-            and self._strays.meet(drops_foreign=bool(window.count))
-        ):
-            if not (window.count or (self._replicas and self._replicas.peek(self._params))):
-                return
-            with Uninterrupted():
-                self._fold(1.0)
-                window.add(None, 1.0)
-        if across := self._replicas:
-            try:
-                with devices.outside_autograd():
-                    send = functools.partial(across.send, window.tally(), self._params, self._sums.totals)
-                    window.joined = self._strays.during(send)
-            except BaseException:
-                self._drop_failed_backward()  # the sums still have all of it
-                raise
-
-    def _source(self) -> tuple[Given, float]:
-        """The step's gradients, or None for those in `.grad`, and the weight that they are sums over."""
-        window = self._window
-        if window.joined is not None or not window.count or (window.held and not self._sums.totals):
-            return window.kept, 1.0
-        return self._sums.totals, window.weight
+        self._intake.gather(alone)
 
     def _scaling(self, divisor: float) -> Scaling:
-        joined = self._window.joined
+        joined = self._intake.window.joined
         has_weight = joined.share > 0 if joined else None if divisor else False
         return Scaling(self._scaler.value(), divisor or 1.0, None, has_weight, self._clip)
 
-    def _keep_for_another_try(self) -> None:
-        """After a step that raised. Other ranks may have made theirs, so this one must not need to send again."""
-        window = self._window
-        if window.held is not None:
-            self._watch()
-        elif window.joined is not None and window.kept is None:
-            window.kept = self._holders.find(self._params)
-            self._holders.clear(self._params)
-
     def _step(self, source: tuple[Given, float] | None = None) -> StepReport:
         def close() -> None:
-            given, divisor = source or ((None, 1.0) if self._done else self._source())  # a hook may have moved them
+            # Only now, as a hook may have moved the gradients.
+            given, divisor = source or ((None, 1.0) if self._done else self._intake.source())
             self._is_stepping = True
             try:
                 reports = self._done or self._members.step(given, self._scaling(divisor))
             finally:
                 self._is_stepping = False
             self._scaler.follow(reports)
-            self._reporter.add(dict(zip(self._members.by_key, reports, strict=True)), self._window)
+            self._reporter.add(dict(zip(self._members.by_key, reports, strict=True)), self._intake.window)
             if given is None:
-                self._holders.clear(self._params)
+                self._intake.clear_gradients()
             self._open(Window())
             if self._replicas:
                 self._replicas.drop_copies()
@@ -464,7 +333,7 @@ class Stepper:
             else:
                 self._members.as_step(close)
         except BaseException:
-            self._keep_for_another_try()
+            self._intake.keep_for_another_try()
             raise
         try:
             self._reporter.log(wait=False)
@@ -472,10 +341,6 @@ class Stepper:
             self._members.announce()
         assert self._reporter.last is not None
         return self._reporter.last
-
-
-def _is_trained(param: torch.Tensor) -> bool:
-    return param.requires_grad and not torch.nn.parameter.is_lazy(param)
 
 
 def _limit(clip: object) -> float | None:
