@@ -14,10 +14,10 @@ pytestmark = pytest.mark.gpu
 
 def test_five_kernels_serve_any_rate_and_shape(monkeypatch):
     from build_kernels import fp64_in_loops
-    from triton.runtime import JITFunction
+    from triton.compiler import CompiledKernel
 
-    launched, run = [], JITFunction.run
-    monkeypatch.setattr(JITFunction, "run", lambda *a, **k: launched.append(run(*a, **k)) or launched[-1])
+    launched = []
+    monkeypatch.setattr(CompiledKernel, "launch_metadata", lambda kernel, *_: launched.append(kernel))
     seen = []
     for count in (2, 9):
         params = [parameter(10 * count, device="cuda") for _ in range(count)]
