@@ -272,6 +272,9 @@ def prodigy_moments(w, g, s, lr, o, d, k):
     rate = d * lr * ((1 - b2**k) ** 0.5 / (1 - b1**k) if o["use_bias_correction"] else 1)
     g = g if o["decouple"] else g + o["weight_decay"] * w
     seen = g * (torch.arange(g.numel()) % o["slice_p"] == 0).view(g.shape)
+    if not lr:  # the original leaves such a group's moments as they are
+        s |= {key: s.get(key, 0 * w) for key in ("exp_avg", "exp_avg_sq", "s")[not b1 :]}
+        return g, 0, 0
     s |= {"exp_avg": b1 * s.get("exp_avg", 0) + (1 - b1) * d * g} if b1 else {}
     s["exp_avg_sq"] = b2 * s.get("exp_avg_sq", 0) + (1 - b2) * (d * g) ** 2
     s["s"] = (o["beta3"] or b2**0.5) * s.get("s", 0) + d / o["d0"] * (d if o["safeguard_warmup"] else rate) * seen
@@ -284,7 +287,7 @@ def prodigy_estimate(parts, known):
     numerator, denominator = (o["beta3"] or o["betas"][1] ** 0.5) * known.get("numerator", 0), 0
     for w, g, state, lr, options in parts:
         numerator += prodigy_moments(w, g, state := dict(state), lr, options, d, k)[2]
-        denominator += state["s"].abs().sum().item()
+        denominator += state["s"].abs().sum().item() if lr else 0
     if not denominator:
         return known | {"d": d, "new_d": d, "k": k - 1, "stands": True}
     estimate = o["d_coef"] * numerator / denominator

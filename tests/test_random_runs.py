@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
@@ -13,7 +13,7 @@ from twin import DTYPES, RULES, Twin, bits, linear_loss, skips_quietly, snapshot
 
 import fusedstep as fs
 
-GUARD, PATTERN, SCALE = 256, 0xA5, 4
+GUARD, PATTERN, SCALE, FP64 = 256, 0xA5, 4, torch.float64
 shapes = st.sampled_from([(), (0,), (1,), (7,), (16,), (37,), (3, 5), (4, 33), (2, 3, 4)])
 dtypes = st.sampled_from(list(DTYPES.values()))
 layouts = st.sampled_from(["plain", "plain", "odd offset", "reversed", "gaps"])
@@ -53,7 +53,11 @@ class Run(RuleBasedStateMachine):
         return self.guards[-1].tensor
 
     def new_parameter(self, shape, dtype, layout):
-        return torch.nn.Parameter(self.guard(torch.randn(shape).to(dtype), layout))
+        return torch.nn.Parameter(self.guard(torch.randn(shape).to(self.allowed(dtype)), layout))
+
+    def allowed(self, dtype):
+        """A sum over all tensors is only as precise as the narrowest, so such a run is all in fp64, or not at all."""
+        return dtype if self.coupled_in is None or (dtype == FP64) == (self.coupled_in == FP64) else self.coupled_in
 
     def new_stepper(self):
         return fs.Stepper(self.twin.optimizer, accumulate=self.accumulate, loss_scale=SCALE)
@@ -90,6 +94,7 @@ class Run(RuleBasedStateMachine):
     )
     def start(self, name, clip, accumulate, tensors, seed, guards_state):
         torch.manual_seed(seed)
+        self.coupled_in = tensors[0][1] if name == "Prodigy" or (name, clip) == ("Lamb", ("value", 0.5)) else None
         params = [self.new_parameter(*tensor) for tensor in tensors[: self.most_tensors]]
         self.twin = Twin(name, params, self.backend, **RULES[name], clip=clip, schedule=lambda k: 2 / (1 + k))
         self.accumulate, self.guards_state = accumulate, guards_state
@@ -147,7 +152,7 @@ class Run(RuleBasedStateMachine):
     @rule(place=places, dtype=dtypes, layout=layouts)
     def cast_a_weight(self, place, dtype, layout):
         i, param = self.pick(place)
-        param.data = self.guard(param.data.to(dtype), layout)
+        param.data = self.guard(param.data.to(self.allowed(dtype)), layout)
         self.twin.follow_edit(i)
 
     @precondition(lambda self: len(self.twin.params) < self.most_tensors)
@@ -200,6 +205,7 @@ def explore(backend, device, runs):
         derandomize=True,
         database=None,
         deadline=None,
+        phases=[Phase.generate],  # shrinking a run takes minutes, and gains little
         suppress_health_check=list(HealthCheck),
     )
     run_machine(lambda: Run(backend, device, most_tensors=5), settings=options)
