@@ -19,6 +19,7 @@ import torch
 
 from fusedstep.cli.bench.timing import Contender
 from fusedstep.cli.bench.workload import Workload
+from fusedstep.state import pages
 
 _PIECE = 2**18  # elements
 
@@ -102,7 +103,9 @@ class Roof:
     """AdamW's traffic: a pass that sums the gradients' squares, then one that adds g to w, m and v."""
 
     def __init__(self, load: Workload) -> None:
-        self.arrays = [load.weights() for _ in "wmv"]
+        weights = load.weights()
+        moments = ([pages.prefer_huge(torch.empty_like(w)).copy_(w.detach()) for w in weights] for _ in "mv")
+        self.arrays = [weights, *moments]
         self._load = load
         self.prepare()
 
