@@ -12,11 +12,12 @@ import torch
 
 _HUGE = 2**21
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
+_madvise = None if _ADVICE is None else ctypes.CDLL(None).madvise
 
 
 def prefer_huge(new: torch.Tensor) -> torch.Tensor:
     """For a dense tensor that is yet to be filled. Only pages that lie wholly inside it, so it costs no memory."""
-    if _ADVICE is not None and new.is_cpu and new.nbytes >= 2 * _HUGE:
+    if _madvise is not None and new.is_cpu and new.nbytes >= 2 * _HUGE:
         start, end = -(-new.data_ptr() // _HUGE) * _HUGE, (new.data_ptr() + new.nbytes) // _HUGE * _HUGE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _ADVICE)  # it may decline
+        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _ADVICE)  # it may decline
     return new

@@ -14,6 +14,7 @@ from fusedstep.parallel import ranks, shards
 from fusedstep.parallel.replicas import Replicas
 from fusedstep.step import replay
 from fusedstep.step.replay import Replay
+from fusedstep.stepper.intake import is_trained
 from fusedstep.stepper.members import Member
 from fusedstep.updated import Updated
 
@@ -51,7 +52,7 @@ def run(loss: torch.Tensor, members: Sequence[Member], replays: Sequence[Replay]
         (own, name, param)
         for member, own in zip(members, replays, strict=True)
         for name, param in member.roster().by_name.items()
-        if param.requires_grad and not torch.nn.parameter.is_lazy(param)
+        if is_trained(param)
     ]
     bucket = _Bucket(min(sum(param.nbytes for *_, param in trained) // _BUCKETS, _MOST_BYTES))
     hooked = trained

@@ -61,7 +61,7 @@ class Intake:
     def watch(self) -> None:
         """A further backward would add to the held gradients, so they are taken away just before it does."""
         self._stop_watching()
-        found = (self.holders.watch(param, self.fold_held) for param in self.params if _is_trained(param))
+        found = (self.holders.watch(param, self.fold_held) for param in self.params if is_trained(param))
         self._watching = [watch for watch in found if watch is not None]
 
     def _stop_watching(self) -> None:
@@ -75,7 +75,7 @@ class Intake:
             self.strays.during(scaled.backward)
             return
         with contextlib.ExitStack() as hooks:
-            for param in filter(_is_trained, self.params):
+            for param in filter(is_trained, self.params):
                 if (handle := self.holders.mute(param)) is not None:
                     hooks.enter_context(handle)
             if scaled.requires_grad:
@@ -166,5 +166,5 @@ class Intake:
             self.clear_gradients()
 
 
-def _is_trained(param: torch.Tensor) -> bool:
+def is_trained(param: torch.Tensor) -> bool:
     return param.requires_grad and not torch.nn.parameter.is_lazy(param)

@@ -32,15 +32,15 @@ Problem = tuple[list[Any], Callable[[], object]]
 
 
 def cases(setup: Setup) -> Iterator[Case]:
-    yield Case("an MLP of width 64, clipped", _MEMORY, partial(_step, setup, partial(_mlp, setup), 2.5, 40))
-    yield Case("the same, unclipped", _MEMORY, partial(_step, setup, partial(_mlp, setup), 1.2, 40, clips=False))
+    yield Case("an MLP of width 64, clipped", _MEMORY, partial(_step, setup, _mlp, 2.5, 40))
+    yield Case("the same, unclipped", _MEMORY, partial(_step, setup, _mlp, 1.2, 40, clips=False))
     yield Case("its whole iteration, under a Stepper", _MEMORY, partial(_iteration, setup))
-    yield Case("1,000 tensors of 32x32", _MEMORY, partial(_step, setup, partial(_tensors, setup, 1000, False), 5, 5))
-    yield Case("300 groups of one tensor", _MEMORY, partial(_step, setup, partial(_tensors, setup, 300, True), 4, 5))
+    yield Case("1,000 tensors of 32x32", _MEMORY, partial(_step, setup, partial(_tensors, 1000, False), 5, 5))
+    yield Case("300 groups of one tensor", _MEMORY, partial(_step, setup, partial(_tensors, 300, True), 4, 5))
     rows, touched = (1000, 32) if setup.quick else (1_000_000, 4096)
     name = f"sparse Adam, {touched:,} of {rows:,} x {_COLUMNS}"
     yield Case(name, 26 * rows * _COLUMNS, partial(_sparse, setup, rows, touched))
-    yield Case("the demo's model", _MEMORY, partial(_step, setup, partial(_demo, setup), 2, 5))
+    yield Case("the demo's model", _MEMORY, partial(_step, setup, _demo, 2, 5))
 
 
 def _network(setup: Setup) -> tuple[nn.Module, Callable[[], torch.Tensor]]:
@@ -70,7 +70,7 @@ def _demo(setup: Setup) -> Problem:
     return _by_backward(model, lambda: next_byte_loss(model, rows))
 
 
-def _tensors(setup: Setup, count: int, apart: bool) -> Problem:
+def _tensors(count: int, apart: bool, setup: Setup) -> Problem:
     load = Workload(setup.small_tensors(count), torch.float32, setup)
     params = load.weights()
     groups = [{"params": [param], "lr": 1e-3 / (1 + k)} for k, param in enumerate(params)]
@@ -98,8 +98,10 @@ def _race(own: Contender, peer: Contender, rounds: int, setup: Setup, target: fl
     yield speed_up(peer.name, medians[own], medians[peer], setup.target(target))
 
 
-def _step(setup: Setup, problem: Callable[[], Problem], target: float, rounds: int, clips: bool = True) -> Findings:
-    (mine, feed_mine), (theirs, feed_theirs) = problem(), problem()
+def _step(
+    setup: Setup, problem: Callable[[Setup], Problem], target: float, rounds: int, clips: bool = True
+) -> Findings:
+    (mine, feed_mine), (theirs, feed_theirs) = problem(setup), problem(setup)
     optimizer, peer = fusedstep.AdamW(mine, clip=LIMIT if clips else None), torch.optim.AdamW(theirs, fused=True)
     params = [param for group in peer.param_groups for param in group["params"]]
     name, step = "torch, fused", partial(lambda: peer.step())
