@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusedstep as fs
-from fusedstep.step import culprits
+from fusedstep.diagnose import suspects
 
 pytestmark = pytest.mark.filterwarnings("ignore:fusedstep skipped an update")
 WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
@@ -152,7 +152,7 @@ def test_inside_backward_a_partly_skipped_step_has_suspects(capsys):
 
 def test_a_healthy_step_looks_for_no_culprit(monkeypatch):
     for name in ("bad_weights", "diagnose"):
-        monkeypatch.setattr(culprits, name, lambda *_: pytest.fail("a healthy step paid"))
+        monkeypatch.setattr(suspects, name, lambda *_: pytest.fail("a healthy step paid"))
     model = layers()
     report = fs.Stepper(fs.SGD(model.parameters())).optimize(loss_of(model))
     assert (report.suspects, report.cause) == ((), "")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from fusedstep import backends
+from fusedstep.backends import choice
 from fusedstep.backends.base import Operand
 from fusedstep.compiler.formats import floats, noise, weights
 from fusedstep.compiler.formats.moments import Float, Int4, Int8, Kind
@@ -40,7 +40,7 @@ def reader(format):
     return lambda trace, *_: trace.store("out", Array(torch.float32), format.load(trace))
 
 
-def launch(build, x, arrays=(), step=0, backend=backends.CPU):
+def launch(build, x, arrays=(), step=0, backend=choice.CPU):
     """Runs `build(trace, x, noise)` over the matrix `x`, and returns all arrays; those not given start as zeros."""
     each, (rows, columns) = traced(build), x.shape
     arrays = {
@@ -203,7 +203,7 @@ def test_a_divisor_is_zero_only_where_it_was(format):
 )
 def test_back_ends_store_the_same(format):
     x = moment(getattr(format, "kind", Kind.SIGNED), 9, 131)
-    ours, theirs = (launch(writer(format), x, backend=backend) for backend in (backends.CPU, backends.TORCH))
+    ours, theirs = (launch(writer(format), x, backend=backend) for backend in (choice.CPU, choice.TORCH))
     for name in ours:  # torch's square root is not always correctly rounded
         torch.testing.assert_close(ours[name], theirs[name], rtol=2e-7, atol=0)
 

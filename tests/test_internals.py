@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 import fusedstep as fs
-from fusedstep import internals
+from fusedstep.compat import internals
 
 SOURCE = Path(fs.__file__).parent
-KEEPERS = {"internals.py", "parallel/ddp.py", "parallel/reducer.py", "parallel/fsdp.py"}
+KEEPERS = {"compat/internals.py", "parallel/ddp.py", "parallel/reducer.py", "parallel/fsdp.py"}
 NAMED_TUPLES = {"_fields", "_make", "_replace"}
 
 

@@ -11,9 +11,9 @@ from torch import nn
 from twin import MUON, Twin, clones, gradients_for, on_cpu_backends, parameter, snapshot, step_with, through_a_file
 
 import fusedstep as fs
+from fusedstep.engine import buckets
 from fusedstep.parallel.owners import Copies
 from fusedstep.rules.newton_schulz import NewtonSchulz, polar_express
-from fusedstep.step import buckets
 
 JORDAN = ((3.4445, -4.775, 2.0315),) * 5
 SPECTRA = {

@@ -14,12 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from twin import RULES, Twin, gradients_for, linear_loss, parameter, step_with
 
 import fusedstep as fs
-from fusedstep import internals, scan
-from fusedstep.overlap import Ranges, span
-from fusedstep.step.guards import Guards
-from fusedstep.step.plan import Plan
-from fusedstep.step.replay import Replay
-from fusedstep.step.slot import Slot
+from fusedstep.compat import internals
+from fusedstep.engine.engine import Replay
+from fusedstep.engine.guards import scan
+from fusedstep.engine.guards.checked import Slot
+from fusedstep.engine.guards.steady import Guards
+from fusedstep.engine.plan import Plan
+from fusedstep.util.overlap import Ranges, span
 
 
 def python_calls(work):

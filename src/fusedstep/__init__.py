@@ -2,10 +2,11 @@
 
 import sys
 
-from fusedstep import clip, legacy, loggers, rules, schedules
+from fusedstep import clip, loggers, rules, schedules
+from fusedstep.compat import old_pickles
+from fusedstep.diagnose.rerun import Culprit, find_nonfinite
 from fusedstep.loss_scale import LossScale
 from fusedstep.report import DivergedError, StepReport, TensorStats
-from fusedstep.rerun import Culprit, find_nonfinite
 from fusedstep.rules.adadelta import Adadelta
 from fusedstep.rules.adafactor import Adafactor
 from fusedstep.rules.adagrad import Adagrad
@@ -75,4 +76,4 @@ for _package in (sys.modules[__name__], loggers, rules):
     for _name in _package.__all__:
         if isinstance(_public := getattr(_package, _name), type):
             _public.__module__ = _package.__name__
-legacy.install()
+old_pickles.install()

@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fusedstep import checks
 from fusedstep.compiler import values
 from fusedstep.compiler.values import Number, minimum
+from fusedstep.util import checks
 
 __all__ = ["GlobalNorm", "LaggedNorm", "PerTensorNorm", "Value"]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fusedstep import checks
+from fusedstep.util import checks
 
 
 @dataclass(frozen=True)

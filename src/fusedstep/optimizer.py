@@ -14,20 +14,23 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, TypeVar
 import torch
 from torch.optim.optimizer import ParamsT
 
-from fusedstep import backends, checks, devices, inherit, internals, legacy, masters, views
+from fusedstep.backends import choice
 from fusedstep.clip import Clip
+from fusedstep.compat import inherit, internals, old_pickles
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats import moments, weights
 from fusedstep.compiler.rule import Rule
-from fusedstep.interrupts import Uninterrupted
+from fusedstep.engine.engine import Engine, Scaling
+from fusedstep.engine.gradients import read_pairs
+from fusedstep.engine.params import Groups, ParamList
 from fusedstep.options import SETTINGS, Group, GroupOptions, Settings
 from fusedstep.parallel import ranks
 from fusedstep.report import StepReport
 from fusedstep.spike_guard import SpikeGuard
 from fusedstep.state import checkpoint, copies, progress
-from fusedstep.step.gradients import read_pairs
-from fusedstep.step.groups import Groups, Roster
-from fusedstep.step.replay import Engine, Scaling
+from fusedstep.util import checks, devices
+from fusedstep.util.signals import Uninterrupted
+from fusedstep.weights import masters, views
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -95,7 +98,7 @@ class Optimizer(torch.optim.Optimizer):
         self._chosen: Collection[str] = given.keys()
         super().__init__(params, defaults)
         del self._chosen
-        backends.require(self._engine.settings.backend, set())
+        choice.require(self._engine.settings.backend, set())
 
     def _start(self, settings: Settings) -> None:
         self._engine = Engine(settings, Groups(type(self)._options, _read_rate))
@@ -164,7 +167,7 @@ class Optimizer(torch.optim.Optimizer):
         self._check_keys(param_group, hints=not is_anothers)
         self._check_shapes(param_group, self._check_options(param_group))
         if not {id(p) for group in groups for p in group["params"]}.isdisjoint(map(id, param_group["params"])):
-            Roster.of([*groups, param_group], {})
+            ParamList.of([*groups, param_group])
         param_group[progress.KEY] = self._engine.store.follow(groups)
         groups.append(param_group)
 
@@ -234,7 +237,7 @@ class Optimizer(torch.optim.Optimizer):
         """One update from `(gradient, parameter)` or `(gradient, (name, parameter))` pairs. `.grad` is not touched."""
         engine = self._engine
         with engine.lock:
-            given = read_pairs(pairs, engine.groups.read_roster(self.param_groups).by_id)
+            given = read_pairs(pairs, engine.groups.read_params(self.param_groups).by_id)
             as_step([self], lambda: engine.step(self.param_groups, given, Scaling()))
             assert engine.report is not None
             return engine.report
@@ -281,8 +284,8 @@ class Optimizer(torch.optim.Optimizer):
         engine = self._engine
         with engine.lock, devices.outside_autograd():
             engine.groups.read(self.param_groups, engine.settings)
-            for place, param in enumerate(engine.groups.roster.params):
-                layout, entry = masters.prepared(engine, place)
+            for index, param in enumerate(engine.groups.param_list.params):
+                layout, entry = masters.prepared(engine, index)
                 for key in layout.keys:
                     entry[key].share_memory_()
                 engine.store.put(param, entry)
@@ -301,7 +304,7 @@ class Optimizer(torch.optim.Optimizer):
         return {"defaults": self.defaults, "param_groups": self.param_groups, "state": state, "fusedstep": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(legacy.optimizer(state))
+        state = dict(old_pickles.optimizer(state))
         own = state.pop("fusedstep", None)
         if own is not None:  # or torch's own load_state_dict was called on this object
             self._start(Settings(**own["settings"]))
@@ -338,8 +341,8 @@ def _read_rate(group: Group) -> float:
 
 def _as_owner(optimizer: Optimizer) -> checkpoint.Owner:
     engine, groups = engine_of(optimizer), optimizer.param_groups
-    roster = engine.groups.read_roster(groups)
-    names = dict(zip(roster.by_id, roster.names, strict=True))
+    param_list = engine.groups.read_params(groups)
+    names = dict(zip(param_list.by_id, param_list.names, strict=True))
     return checkpoint.Owner(
         lineage=[cls.__name__ for cls in type(optimizer).__mro__],
         defaults=optimizer.defaults,

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fusedstep import backends, checks, clip
+from fusedstep import clip
+from fusedstep.backends import choice
 from fusedstep.clip import NONE, Clip
 from fusedstep.compiler.rule import Rule, static
 from fusedstep.spike_guard import SpikeGuard
+from fusedstep.util import checks
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Settings:
             raise ValueError(f"invalid ema_buffers: {checks.shown(self.ema_buffers)} (it must be the model)")
         if self.ema is None and (checked["ema_warmup"] or self.ema_buffers is not None):
             raise ValueError("ema_warmup and ema_buffers need ema=, such as ema=0.999")
-        checks.choice("backend", self.backend, backends.NAMES)
+        checks.choice("backend", self.backend, choice.NAMES)
         if self.schedule is not None and (not callable(self.schedule) or isinstance(self.schedule, type)):
             raise ValueError(
                 f"invalid schedule: {checks.shown(self.schedule)} (it must be a function from a step to a factor)"

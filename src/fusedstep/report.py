@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
-from fusedstep.metrics import scalars
+from fusedstep.diagnose.metrics import scalars
 
 Reason: TypeAlias = Literal["nonfinite", "spike", "no gradients"]
 

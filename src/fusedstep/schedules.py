@@ -17,7 +17,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from fusedstep import checks
+from fusedstep.util import checks
 
 __all__ = [
     "CosineRestarts",

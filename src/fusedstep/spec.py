@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from torch.optim.optimizer import ParamsT
 
-from fusedstep import checks, schedules
+from fusedstep import schedules
 from fusedstep.optimizer import Keywords, Optimizer
 from fusedstep.rules.adadelta import Adadelta
 from fusedstep.rules.adafactor import Adafactor
@@ -33,6 +33,7 @@ from fusedstep.rules.rmsprop import RMSprop
 from fusedstep.rules.rprop import Rprop
 from fusedstep.rules.schedule_free import AdamWScheduleFree, SGDScheduleFree
 from fusedstep.rules.sgd import SGD
+from fusedstep.util import checks
 
 _KEYWORDS = tuple(Keywords.__annotations__)
 _WORDS = {"true": True, "false": False, "none": None}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusedstep import checks
+from fusedstep.util import checks
 
 _PATIENCE = 8
 _LEAST_DEVIATION = 0.1  # of the log norm: after a run of equal norms, any jitter would be an outlier

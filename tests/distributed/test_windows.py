@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from world import Reference, adamw, assert_same_everywhere, batch, loss_of, network, on_ranks, shard
 
 import fusedstep as fs
-from fusedstep import devices
+from fusedstep.util import devices
 
 
 def fail(*_):

@@ -19,8 +19,8 @@ from toy_regression import (
 )
 
 import fusedstep as fs
+from fusedstep.engine.plan import Plan
 from fusedstep.integrations import FusedStepMixin
-from fusedstep.step.plan import Plan
 
 pl = pytest.importorskip("lightning.pytorch")
 

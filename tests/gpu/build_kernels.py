@@ -12,12 +12,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import fusedstep as fs
-from fusedstep.backends.gpu import compiler, passes, scalars
+from fusedstep.backends.triton import build, pass_source, scalar_source
 from fusedstep.compiler.passes import Recipe, accumulate, measure, update
-from fusedstep.devices import sum_type
+from fusedstep.engine.decide import Policy, decide
 from fusedstep.options import Group, Settings
 from fusedstep.state.layout import Layout
-from fusedstep.step.decide import Policy, decide
+from fusedstep.util.devices import sum_type
 
 TARGETS = {
     **{f"sm_{number}": GPUTarget("cuda", number, 32) for number in (75, 80, 86, 90)},
@@ -52,16 +52,16 @@ def kernels():
         extras = dict.fromkeys(["clamps", "averages", "stats", "maximize"], name in ("SGD", "Adamax"))
         sums = sum_type(GPU, dtype)
         [only] = update(Recipe(group.static.rule, layout.weights, layout.moments, dtype, sums=sums, **extras))
-        yield f"{name} {dtype} {master} {state}", compiler.kernel(only.program), passes.SIGNATURE
+        yield f"{name} {dtype} {master} {state}", build.kernel(only.program), pass_source.SIGNATURE
         if name in ("AdamW", "NovoGrad"):
-            yield f"scalars of {name} {master} {state}", compiler.kernel(only.scalars), scalars.SIGNATURE
+            yield f"scalars of {name} {master} {state}", build.kernel(only.scalars), scalar_source.SIGNATURE
     for dtype, p in [(F32, 2), (BF16, 2), (FP16, 3), (F64, 3)]:
         program = measure(dtype, sum_type(GPU, dtype), p)[-1].program
-        yield f"measure {dtype} {p}", compiler.kernel(program), passes.SIGNATURE
-    yield "accumulate", compiler.kernel(accumulate(BF16, F32)), passes.SIGNATURE
-    yield "fold", compiler.fold(measure(F32, sum_type(GPU, F32), 2)[0].program), passes.FOLD_SIGNATURE
+        yield f"measure {dtype} {p}", build.kernel(program), pass_source.SIGNATURE
+    yield "accumulate", build.kernel(accumulate(BF16, F32)), pass_source.SIGNATURE
+    yield "fold", build.fold(measure(F32, sum_type(GPU, F32), 2)[0].program), pass_source.FOLD_SIGNATURE
     [verdict] = decide(Policy(fs.clip.GlobalNorm, 2, False, False, False, False, False))
-    yield "scalars of the verdict", compiler.kernel(verdict), scalars.SIGNATURE
+    yield "scalars of the verdict", build.kernel(verdict), scalar_source.SIGNATURE
 
 
 def fp64_in_loops(ptx):
@@ -97,16 +97,16 @@ def describe(built):
     }
 
 
-def build(kernel, signature, target):
+def compile_for(kernel, signature, target):
     """With the options that the back end would choose."""
 
     def compiled(options):
         return describe(triton.compile(ASTSource(kernel, signature), target=target, options=options))
 
-    options = compiler.fitted_options(target.backend == "cuda", lambda options: compiled(options)["spills"])
+    options = build.fitted_options(target.backend == "cuda", lambda options: compiled(options)["spills"])
     return compiled(options) | {"options": options}
 
 
 if __name__ == "__main__":
-    results = {name: build(kernel, signature, TARGETS[sys.argv[1]]) for name, kernel, signature in kernels()}
+    results = {name: compile_for(kernel, signature, TARGETS[sys.argv[1]]) for name, kernel, signature in kernels()}
     print(json.dumps(results, indent=1))

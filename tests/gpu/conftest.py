@@ -1,14 +1,14 @@
 import pytest
 
-from fusedstep import backends
+from fusedstep.backends import choice
 
 
 @pytest.fixture
 def uncompiled(monkeypatch):
     """Forgets which kernels were printed and probed, for a test that changes how that is done."""
-    compiler = pytest.importorskip("fusedstep.backends.gpu.compiler")
-    caches = (backends._probed, backends._probed_torch, backends._triton, compiler.kernel)
-    monkeypatch.setattr(backends, "_warned", set())
+    compiler = pytest.importorskip("fusedstep.backends.triton.build")
+    caches = (choice._probed, choice._probed_torch, choice._triton, compiler.kernel)
+    monkeypatch.setattr(choice, "_warned", set())
     for cache in caches:
         cache.cache_clear()
     yield

@@ -8,7 +8,7 @@ from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedstep as fs
-from fusedstep import devices
+from fusedstep.util import devices
 
 FAULTS = {0: math.nan, 4: math.inf, 5: math.inf, 8: 1e3}
 SETUPS = {

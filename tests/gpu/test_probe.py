@@ -11,15 +11,16 @@ import torch
 from twin import RULES, Twin, parameter
 
 import fusedstep as fs
-from fusedstep import backends, devices
-from fusedstep.backends import probe
-from fusedstep.backends.eager import operations as eager_operations
-from fusedstep.backends.eager import passes as eager_passes
-from fusedstep.backends.eager.backend import TorchBackend
-from fusedstep.backends.gpu import needs, operations
+import fusedstep.backends.triton
+from fusedstep.backends import choice, probe
+from fusedstep.backends.torch import interpreter as eager_operations
+from fusedstep.backends.torch import packs as eager_passes
+from fusedstep.backends.torch.torch_backend import TorchBackend
+from fusedstep.backends.triton import needs, source
 from fusedstep.compiler.passes import Recipe, update
 from fusedstep.options import Group, Settings
 from fusedstep.state.layout import Layout
+from fusedstep.util import devices
 
 INTERPRETED = """
 import torch, fusedstep as fs
@@ -97,7 +98,7 @@ def warnings_of_two_steps(backend="auto", dtype=torch.float32):
 @pytest.mark.gpu
 @pytest.mark.parametrize("fault", ["does not compile", "differs"])
 def test_a_faulty_kernel_gives_one_warning_and_the_right_step(fault, uncompiled, monkeypatch):
-    monkeypatch.setitem(operations.EXACT_F32, "div", "{0} * {1}" if fault == "differs" else "tl.nonsense({0})")
+    monkeypatch.setitem(source.EXACT_F32, "div", "{0} * {1}" if fault == "differs" else "tl.nonsense({0})")
     [message] = warnings_of_two_steps()
     assert "torch back end on cuda:0" in message
     assert ("differs from the CPU's" in message) == (fault == "differs")
@@ -105,8 +106,8 @@ def test_a_faulty_kernel_gives_one_warning_and_the_right_step(fault, uncompiled,
 
 @pytest.mark.gpu
 def test_without_triton_the_warning_says_how_to_get_it(uncompiled, monkeypatch):
-    monkeypatch.delattr(backends.gpu, "compiler")
-    for name in ("triton", "fusedstep.backends.gpu.compiler"):
+    monkeypatch.delattr(fusedstep.backends.triton, "build")
+    for name in ("triton", "fusedstep.backends.triton.build"):
         monkeypatch.setitem(sys.modules, name, None)
     [message] = warnings_of_two_steps()
     assert "pip install triton" in message
@@ -127,7 +128,7 @@ def test_without_a_c_compiler_the_warning_and_the_error_ask_for_one(uncompiled, 
 
 @pytest.mark.gpu
 def test_the_interpreter_is_not_given_cuda_tensors(uncompiled, monkeypatch):
-    monkeypatch.setattr(backends.gpu.compiler, "interpreting", lambda: True)
+    monkeypatch.setattr("fusedstep.backends.triton.build.interpreting", lambda: True)
     [message] = warnings_of_two_steps()
     assert "TRITON_INTERPRET" in message
     with pytest.raises(ValueError, match="runs on cpu tensors"):
@@ -143,7 +144,7 @@ def test_another_kind_of_device_is_probed_and_its_work_may_move_to_the_cpu(facto
         result = eager_operations.compute(node, *args)
         return result * factor if node.op == "sqrt" and result.is_cuda else result
 
-    monkeypatch.setattr(backends, "_TRIED", ("cpu",))
+    monkeypatch.setattr(choice, "_TRIED", ("cpu",))
     monkeypatch.setattr(devices, "for_verdict", lambda used: devices.CPU)
     monkeypatch.setattr(eager_passes, "compute", compute)
     messages = warnings_of_two_steps("torch", torch.bfloat16)

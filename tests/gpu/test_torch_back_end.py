@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 from twin import RULES, Twin, clones, every_rule, gradients_for, parameter, skips_quietly, snapshot, step_with
 
 import fusedstep as fs
-from fusedstep import devices
-from fusedstep.backends.eager import in_place
+from fusedstep.backends.torch import in_place
+from fusedstep.util import devices
 
 PLAIN = {
     "AdamW": {},

@@ -6,8 +6,7 @@ from torch.nn import Parameter
 from twin import Twin, gradients_for, parameter, step_with
 
 import fusedstep as fs
-from fusedstep import backends
-from fusedstep.backends.gpu import passes
+from fusedstep.backends.triton import pass_source, source
 
 pytestmark = pytest.mark.gpu
 
@@ -36,7 +35,7 @@ def test_five_kernels_serve_any_rate_and_shape(monkeypatch):
 @pytest.mark.parametrize("offset", [0, 1])
 def test_chunks_tails_and_odd_addresses(dtype, offset):
     def tensors():
-        sizes = passes.CHUNK_BLOCKS * 64 + 1037, 1040, 0
+        sizes = pass_source.CHUNK_BLOCKS * 64 + 1037, 1040, 0
         return [torch.randn(size + offset).to("cuda", dtype)[offset:] for size in sizes]
 
     twin = Twin("AdamW", map(Parameter, tensors()), "auto", clip=1.0)
@@ -46,7 +45,7 @@ def test_chunks_tails_and_odd_addresses(dtype, offset):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_norms_are_within_a_millionth_of_float64s(dtype):
     """Equal elements make rounding errors add up, and the odd address makes each thread's sum longest."""
-    size, limits = 3 * passes.CHUNK_BLOCKS * 64 + 77, torch.finfo(dtype)
+    size, limits = 3 * pass_source.CHUNK_BLOCKS * 64 + 77, torch.finfo(dtype)
     shapes = [torch.randn(size), torch.full((size,), 0.7), torch.randn(size).exp() ** 3, torch.randn(size) / 1e4]
     shapes[-1][0] = 1
     optimizer = fs.SGD([param := parameter(size - 1, dtype=dtype, device="cuda")], lr=0.0, clip=1.0)
@@ -70,9 +69,9 @@ def test_all_devices_share_one_norm_on_a_side_stream():
 def test_a_gradient_whose_square_is_subnormal(root, monkeypatch, uncompiled):
     """The second root is that of Triton 3.6 on ROCm."""
     if root != "as it is":
-        form = backends.gpu.operations.EXACT_F32["sqrt"]
+        form = source.EXACT_F32["sqrt"]
         argument = form[len("tl.sqrt_rn(") : form.rindex(") * tl.where")]
         faulty = f"tl.where(({argument} > 0) & ({argument} < {2.0**-126}), float('nan'), {form})"
-        monkeypatch.setitem(backends.gpu.operations.EXACT_F32, "sqrt", faulty)
+        monkeypatch.setitem(source.EXACT_F32, "sqrt", faulty)
     twin = Twin("AdamW", [parameter(50, device="cuda")], "triton", clip=1.0)
     twin.step([torch.logspace(-22, -17, 50).cuda()])

@@ -19,7 +19,7 @@ Fields: TypeAlias = Callable[[str], torch.Tensor]
 class Operand(NamedTuple):
     """The arrays and cells of one tensor. Its arrays are walked as `rows` rows of `columns` elements."""
 
-    place: int  # in the columns
+    param_index: int  # in the columns
     rows: int
     columns: int
     arrays: dict[str, torch.Tensor]
@@ -27,8 +27,8 @@ class Operand(NamedTuple):
     row_index: torch.Tensor | None = None  # for a sparse gradient: its rows belong to these rows of the state
 
     @classmethod
-    def of(cls, place: int, rows: int, columns: int, arrays: dict[str, torch.Tensor]) -> Operand:
-        return cls(place, rows, columns, arrays, {name: array.data_ptr() for name, array in arrays.items()})
+    def of(cls, param_index: int, rows: int, columns: int, arrays: dict[str, torch.Tensor]) -> Operand:
+        return cls(param_index, rows, columns, arrays, {name: array.data_ptr() for name, array in arrays.items()})
 
     def bare(self) -> Operand:
         """With its addresses alone, so that it keeps no memory alive."""
@@ -38,7 +38,7 @@ class Operand(NamedTuple):
         """As one long row, unless it matters to `program` where rows begin."""
         if program.has_rows or (self.row_index is not None and program.held_arrays):
             return self
-        return Operand(self.place, 1, self.rows * self.columns, self.arrays, self.addresses)
+        return Operand(self.param_index, 1, self.rows * self.columns, self.arrays, self.addresses)
 
     @property
     def blocks_a_row(self) -> int:
@@ -59,15 +59,15 @@ class Backend(Protocol):
     ) -> list[Launch]: ...
 
     def bind_scalars(
-        self, program: ScalarProgram, places: np.ndarray, operands: Sequence[Operand], fields: Fields
+        self, program: ScalarProgram, indices: np.ndarray, operands: Sequence[Operand], fields: Fields
     ) -> Launch:
-        """`operands` has the cells of each of `places`; it may be empty if the program has none."""
+        """`operands` has the cells of each of `indices`; it may be empty if the program has none."""
 
 
-def cell_table(program: ScalarProgram, places: np.ndarray, operands: Sequence[Operand], fields: Fields) -> np.ndarray:
-    """What a scalar kernel is given: the count of tensors, its fields' addresses, and each tensor's place and cells."""
-    records = np.column_stack([places, *([operand.addresses[name] for operand in operands] for name in program.cells)])
-    head = [len(places), *(fields(name).data_ptr() for name in program.fields)]
+def cell_table(program: ScalarProgram, indices: np.ndarray, operands: Sequence[Operand], fields: Fields) -> np.ndarray:
+    """What a scalar kernel is given: the count of tensors, its fields' addresses, and each tensor's index and cells."""
+    records = np.column_stack([indices, *([operand.addresses[name] for operand in operands] for name in program.cells)])
+    head = [len(indices), *(fields(name).data_ptr() for name in program.fields)]
     return np.concatenate([head, records.ravel()], dtype=np.int64, casting="unsafe")
 
 

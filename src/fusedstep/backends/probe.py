@@ -7,12 +7,12 @@ import math
 import numpy as np
 import torch
 
-from fusedstep import devices
 from fusedstep.backends.base import Backend, Operand
-from fusedstep.backends.eager.backend import TorchBackend, run_once
+from fusedstep.backends.torch.torch_backend import TorchBackend, run_once
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats import weights
 from fusedstep.compiler.programs import GRADIENT, Array, Program, ScalarProgram
+from fusedstep.util import devices
 
 # Rows, columns and offset: aligned and of two chunks, ragged, and unaligned.
 _CASES = ((3, 6144, 0), (2, 75, 0), (2, 128, 1))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fusedstep import text
+from fusedstep.util import text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -148,7 +148,7 @@ def update(recipe: Recipe) -> list[Round]:
         new = where(touched, new, old)
 
     seed = single("seed_high"), single("seed_low")
-    word = noise.draw(noise.key(seed, single("step"), column("place"), column("first_element")))
+    word = noise.draw(noise.key(seed, single("step"), column("param_index"), column("first_element")))
     for moment in recipe.moments:
         moment.store(trace, getattr(state, moment.key), word)
     recipe.weights.store(trace, new, word)

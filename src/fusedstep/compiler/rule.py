@@ -6,9 +6,9 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from fusedstep import checks
 from fusedstep.compiler.formats.moments import Kind
 from fusedstep.compiler.values import Level, Number, Value, column, like, where
+from fusedstep.util import checks
 
 LEVELS = {"element": Level.ELEMENT, "row": Level.ROW, "column": Level.COLUMN}
 LEVELS |= {"tensor": Level.TENSOR, "optimizer": Level.TENSOR}

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from fusedstep import checks, clip
+from fusedstep import clip
 from fusedstep.integrations.link import Link, set_mode, unwrap
+from fusedstep.util import checks
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer

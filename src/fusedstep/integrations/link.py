@@ -35,12 +35,7 @@ class Link:
         self._own = self._handed = engine_of(optimizer).settings
         self._seen = optimizer.report
         self._expected = False
-        groups, names = engine_of(optimizer).groups, {id(param): name for name, param in model.named_parameters()}
-        if any(group.get("param_names") for group in optimizer.param_groups):
-            roster = groups.read_roster(optimizer.param_groups)
-            groups.model_order = [roster.names[roster.by_id[key]] for key in names if key in roster.by_id]
-        else:
-            groups.use_names(names)
+        engine_of(optimizer).attach(model)
 
     def own_clipping(self) -> str | None:
         """The clipping that the optimizer was built with, in words."""

@@ -6,9 +6,9 @@ import math
 import sys
 from typing import TextIO
 
-from fusedstep import checks, text
-from fusedstep.metrics import plain
+from fusedstep.diagnose.metrics import plain
 from fusedstep.report import StepReport
+from fusedstep.util import checks, text
 
 _MOST_RATES = 3
 

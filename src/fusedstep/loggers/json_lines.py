@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fusedstep.metrics import plain, steps_per_second
+from fusedstep.diagnose.metrics import plain, steps_per_second
 from fusedstep.report import StepReport
 
 _FIELDS = ("step", "applied", "reason", "grad_norm", "clip_factor", "lr", "nonfinite")

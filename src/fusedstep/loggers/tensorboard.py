@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from fusedstep import checks, devices, text
-from fusedstep.metrics import scalars
+from fusedstep.diagnose.metrics import scalars
 from fusedstep.parallel import shards
 from fusedstep.report import StepReport
+from fusedstep.util import checks, devices, text
 
 _BINS = 64
 _CHUNK = 2**18

@@ -14,10 +14,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from fusedstep import devices
 from fusedstep.parallel import ranks
 from fusedstep.parallel.reducer import Reducer
 from fusedstep.parallel.replicas import Joined, Replicas, Tally, as_gradient_of
+from fusedstep.util import devices
 
 
 def find(model: nn.Module, accumulate: int) -> Replicas | None:

@@ -65,7 +65,7 @@ class _Fsdp(Replicas):
         """Loading or moving the model replaces its sharded parameters."""
         self._managed = {id(managed.sharded_param): managed for unit in self._units for managed in unit.fsdp_params}
 
-    def holder(self, param: torch.Tensor) -> torch.Tensor | None:
+    def grad_target(self, param: torch.Tensor) -> torch.Tensor | None:
         managed = self._managed.get(id(param))
         return param if managed is None else getattr(managed, "_unsharded_param", None)
 
@@ -76,7 +76,7 @@ class _Fsdp(Replicas):
     def _local(self, param: torch.Tensor) -> torch.Tensor | None:
         # With a `reduce_dtype`, FSDP2 keeps the gradient apart.
         apart = getattr(self._managed.get(id(param)), "unsharded_accumulated_grad", None)
-        return getattr(self.holder(param), "grad", None) if apart is None else apart
+        return getattr(self.grad_target(param), "grad", None) if apart is None else apart
 
     def find(self, params: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
         return super().find(params) | self.peek(params)
@@ -103,14 +103,18 @@ class _Fsdp(Replicas):
             param.grad = None
             if (managed := self._managed.get(id(param))) is not None:
                 managed.unsharded_accumulated_grad = None
-            if (holder := self.holder(param)) is not None:
-                holder.grad = None
+            if (grad_target := self.grad_target(param)) is not None:
+                grad_target.grad = None
 
     def watch(self, param: torch.Tensor, hook: Callable[[Any], None]) -> tuple[object, RemovableHandle] | None:
-        if (holder := self.holder(param)) is param:
+        if (grad_target := self.grad_target(param)) is param:
             return super().watch(param, hook)
         # It has no memory between backwards, so autograd would refuse to find its node.
-        return (holder, holder.register_hook(hook)) if holder is not None and holder.requires_grad else None
+        return (
+            (grad_target, grad_target.register_hook(hook))
+            if grad_target is not None and grad_target.requires_grad
+            else None
+        )
 
     def recover(self) -> None:
         for module, state in zip(self._modules, self._states, strict=True):
@@ -156,16 +160,16 @@ class _Fsdp(Replicas):
     def _reduce(
         self, params: Sequence[torch.Tensor], gradients: Mapping[int, torch.Tensor | None], joined: Joined
     ) -> Joined:
-        if any(id(param) in gradients and self.holder(param) is None for param in params):
-            self._make_holders()
+        if any(id(param) in gradients and self.grad_target(param) is None for param in params):
+            self._make_grad_targets()
         for param in params:
-            if id(param) in gradients and (holder := self.holder(param)) is not None:
+            if id(param) in gradients and (grad_target := self.grad_target(param)) is not None:
                 gradient, managed = gradients[id(param)], self._managed.get(id(param))
-                gradient = torch.zeros_like(holder) if gradient is None else gradient
+                gradient = torch.zeros_like(grad_target) if gradient is None else gradient
                 if managed is not None and managed.reduce_dtype is not None:
-                    managed.unsharded_accumulated_grad = gradient.to(holder.device, managed.reduce_dtype)
+                    managed.unsharded_accumulated_grad = gradient.to(grad_target.device, managed.reduce_dtype)
                 else:
-                    holder.grad = as_gradient_of(holder, gradient)
+                    grad_target.grad = as_gradient_of(grad_target, gradient)
         self._set_sync(True)
         for module, state in zip(self._modules, self._states, strict=True):
             if state._is_root:
@@ -173,7 +177,7 @@ class _Fsdp(Replicas):
                 state._root_post_backward_final_callback()
         return joined
 
-    def _make_holders(self) -> None:
+    def _make_grad_targets(self) -> None:
         """For a window that was loaded: a module has its whole parameters only once it has run."""
         for state in self._states:
             state._lazy_init()

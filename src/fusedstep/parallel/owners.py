@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from fusedstep import devices, internals
+from fusedstep.compat import internals
 from fusedstep.parallel import ranks
+from fusedstep.util import devices
 
 Transform = Callable[[dict[int, torch.Tensor]], None]
 """Rewrites whole tensors, which it is given by their index."""

@@ -15,8 +15,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from fusedstep import devices, internals
+from fusedstep.compat import internals
 from fusedstep.parallel import shards
+from fusedstep.util import devices
 
 
 def are_several() -> bool:

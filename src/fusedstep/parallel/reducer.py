@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusedstep import devices, graph, internals
+from fusedstep.compat import internals
 from fusedstep.parallel.replicas import as_gradient_of
+from fusedstep.util import autograd_graph, devices
 
 _claims: weakref.WeakKeyDictionary[nn.Module, list[str]] = weakref.WeakKeyDictionary()
 """What Steppers send in place of a wrapper's forward: its "buffers", or also its "gradients". Each has its entries."""
@@ -166,7 +167,7 @@ class Reducer:
 
     def finish(self, loss: torch.Tensor) -> bool:
         """Sends what other ranks wait for, after an armed backward that raised. False if it had to be reset."""
-        leaves = {id(getattr(node, "variable", None)) for node in graph.nodes(loss)}
+        leaves = {id(getattr(node, "variable", None)) for node in autograd_graph.nodes(loss)}
         missing = [param for param in self.trained() if _mark(param) == self._before.get(id(param))]
         expected = [param for param in missing if id(param) in leaves]
         if expected or self._was_reached():

@@ -21,8 +21,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
-from fusedstep import devices
 from fusedstep.parallel import ranks, shards
+from fusedstep.util import devices
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +39,10 @@ Tally = tuple[float | torch.Tensor, float, float, int]
 """A rank's Σ weight x loss, the weight that came with a loss, all its weight, and its count of micro-batches."""
 
 
-class Holders:
+class LocalGradients:
     """Where backward leaves each parameter's gradient. In one process, that is the parameter's own `.grad`."""
 
-    def holder(self, param: torch.Tensor) -> torch.Tensor | None:
+    def grad_target(self, param: torch.Tensor) -> torch.Tensor | None:
         return param
 
     def sums_whole(self, param: torch.Tensor) -> bool:
@@ -72,10 +72,10 @@ class Holders:
 
     def mute(self, param: torch.Tensor) -> RemovableHandle | None:
         """Until the handle is removed, backward gives the parameter zeros."""
-        holder = self.holder(param)
-        if holder is None or not holder.requires_grad:
+        grad_target = self.grad_target(param)
+        if grad_target is None or not grad_target.requires_grad:
             return None
-        handle: RemovableHandle = holder.register_hook(lambda g: None if g is None else g.clone().zero_())
+        handle: RemovableHandle = grad_target.register_hook(lambda g: None if g is None else g.clone().zero_())
         return handle
 
     def mend(self) -> bool:
@@ -95,13 +95,13 @@ class Holders:
         """A forward with no backward leaves whole copies of sharded weights, which would not follow an update."""
 
 
-class Replicas(Holders):
+class Replicas(LocalGradients):
     name: str
     computes_in_half = False  # though the parameters that the optimizer sees may be fp32
     groups: list[dist.ProcessGroup]
 
     @property
-    def place(self) -> list[int]:
+    def rank_and_size(self) -> list[int]:
         """This rank's number among those that share a window, and how many they are."""
         rank, size = 0, 1
         for group in self.groups:
@@ -154,5 +154,5 @@ class Replicas(Holders):
         return joined
 
 
-def as_gradient_of(holder: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-    return gradient.to(holder.device, getattr(holder, "grad_dtype", None) or holder.dtype)
+def as_gradient_of(grad_target: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.to(grad_target.device, getattr(grad_target, "grad_dtype", None) or grad_target.dtype)

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from fusedstep import internals, wrappers
+from fusedstep.compat import internals
+from fusedstep.util import wrappers
 
 
 def is_distributed(tensor: object) -> bool:

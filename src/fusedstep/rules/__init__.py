@@ -21,8 +21,8 @@ from fusedstep.compiler.values import (
     sqrt,
     where,
 )
-from fusedstep.custom.checking import check
-from fusedstep.custom.optimizer import RuleOptimizer
+from fusedstep.rules.custom.checking import check
+from fusedstep.rules.custom.rule_optimizer import RuleOptimizer
 
 __all__ = [
     "Kind",

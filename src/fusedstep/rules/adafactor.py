@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusedstep import checks
 from fusedstep.optimizer import Keywords, Optimizer, own_arguments
 from fusedstep.options import Group
 from fusedstep.rules import (
@@ -28,6 +27,7 @@ from fusedstep.rules import (
     row_mean,
     sqrt,
 )
+from fusedstep.util import checks
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch.optim.optimizer import ParamsT
 
-from fusedstep import checks
-from fusedstep.backends.eager.scalars import number
+from fusedstep.backends.torch.vectors import number
 from fusedstep.optimizer import CommonKeywords, Keywords, Optimizer, own_arguments
 from fusedstep.options import Group, GroupOptions
 from fusedstep.rules import Kind, Moment, Number, Rule, State, Step, Value, cos, maximum, minimum, sqrt, where
+from fusedstep.util import checks
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusedstep import checks
-from fusedstep.optimizer import Keywords, Optimizer, own_arguments
+from fusedstep.optimizer import Keywords, Optimizer, engine_of, own_arguments
 from fusedstep.options import Group, GroupOptions
-from fusedstep.parallel.owners import Copies
 from fusedstep.rules import (
     Kind,
     Moment,
@@ -33,7 +31,7 @@ from fusedstep.rules import (
 from fusedstep.rules.adam import AdamRule
 from fusedstep.rules.cautious import agreeing, descend
 from fusedstep.rules.newton_schulz import Coefficients, NewtonSchulz, polar_express
-from fusedstep.state.names import unwrapped
+from fusedstep.util import checks
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -173,16 +171,15 @@ class Muon(Optimizer):
         # With next to no ε, an update does not depend on the scale of the gradients.
         options = {"adjust_lr_fn": "match_rms_adamw", "eps": 1e-30, **options}
         optimizer = cls(routing.groups(model, overrides, adamw), lr, **options)
-        optimizer._engine.groups.model_order = [unwrapped(name) for name, _ in model.named_parameters()]
-        optimizer._engine.groups.replicas = Copies.under_ddp(model)
+        engine_of(optimizer).attach(model)
         return optimizer
 
     @property
     def routing(self) -> dict[str, str]:
         """Each parameter's name, with "muon" or "adamw"."""
-        roster = self._engine.groups.read_roster(self.param_groups)
+        param_list = self._engine.groups.read_params(self.param_groups)
         kinds = ["muon" if group["use_muon"] else "adamw" for group in self.param_groups]
-        return {name: kinds[g] for name, g in zip(roster.names, roster.groups, strict=True)}
+        return {name: kinds[g] for name, g in zip(param_list.names, param_list.groups, strict=True)}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and not param_group.get("use_muon", self.defaults["use_muon"]):

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusedstep import checks
 from fusedstep.state.names import unwrapped
+from fusedstep.util import checks
 
 _THIN = 8  # rows or columns: with fewer, a matrix is more like a few vectors
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusedstep import checks
 from fusedstep.optimizer import Keywords, Optimizer, own_arguments
 from fusedstep.options import Group
 from fusedstep.rules import Kind, Moment, Rule, State, Step, Value, clamp, sign, where
+from fusedstep.util import checks
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusedstep import checks, devices
-from fusedstep.interrupts import Uninterrupted
 from fusedstep.optimizer import Keywords, Optimizer, own_arguments
 from fusedstep.options import Group, GroupOptions
 from fusedstep.rules import Kind, Moment, Rule, State, Step, Value, lerp, maximum, minimum, sqrt, where
+from fusedstep.util import checks, devices
+from fusedstep.util.signals import Uninterrupted
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

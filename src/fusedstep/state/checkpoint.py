@@ -12,18 +12,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from fusedstep import checks, devices
+from fusedstep.compat import foreign, recognise
 from fusedstep.compiler.formats.moments import spellings
 from fusedstep.compiler.formats.weights import MASTER_ARRAYS
 from fusedstep.compiler.passes import AVERAGE, COUNT
 from fusedstep.compiler.rule import Rule
 from fusedstep.options import CAUTIONS, SETTINGS, GroupOptions, Settings
-from fusedstep.state import buffers, convert, foreign, origins, progress, recognise
+from fusedstep.state import buffer_averages, convert, origins, progress
 from fusedstep.state.convert import Entry
-from fusedstep.state.export import exported
 from fusedstep.state.layout import Layout
 from fusedstep.state.names import unwrapped as unwrapped
+from fusedstep.state.saved_form import exported
 from fusedstep.state.store import Store
+from fusedstep.util import checks, devices
 
 _OURS_TO_KEEP = ("params", "param_names", "master_weights", "state_format", "offload", "capturable")
 
@@ -67,7 +68,7 @@ def save(owner: Owner) -> dict[str, Any]:
         packed[progress.KEY] = record | {"rule": _rule_name(owner.options(group).rule), "keys": keys}
         groups.append(packed | {"params": [indices[id(param)] for param in group["params"]]})
     if groups and owner.settings.ema_buffers is not None:
-        groups[0][progress.KEY][buffers.KEY] = owner.store.buffers.save(owner.settings)
+        groups[0][progress.KEY][buffer_averages.KEY] = owner.store.buffers.save(owner.settings)
     state |= {key: value for key, value in live.items() if not isinstance(key, torch.Tensor)}
     return {"state": state, "param_groups": groups}
 
@@ -127,8 +128,12 @@ def prepare_loading(owner: Owner, saved: Any) -> Callable[[], None]:
                     if COUNT in entry or part.keys is None:
                         record["step"] = max(record["step"], progress.count(entry.get(COUNT, 1)))
 
-    held = [group[progress.KEY][buffers.KEY] for group in groups if buffers.KEY in group.get(progress.KEY, ())]
-    averages = buffers.Buffers.load(held[0] if held and record["step"] else {}, owner.settings)
+    held = [
+        group[progress.KEY][buffer_averages.KEY]
+        for group in groups
+        if buffer_averages.KEY in group.get(progress.KEY, ())
+    ]
+    averages = buffer_averages.BufferAverages.load(held[0] if held and record["step"] else {}, owner.settings)
 
     def install() -> None:
         owner.store.buffers = averages
@@ -306,7 +311,7 @@ def _load_entry(
         origins.remember(param, {key: value for key, value in entry.items() if key != AVERAGE or averages})
         return entry
     layout = Layout.of(param, options, averages, False, source)
-    return convert.Adopter(name, param, source, copies=True, offloads=options.offload).load(layout)
+    return convert.StateBuilder(name, param, source, copies=True, offloads=options.offload).load(layout)
 
 
 def _missing_from_foreign(owner: Owner, name: str, held: set[str], part: _Saved, rule: Rule) -> set[str]:

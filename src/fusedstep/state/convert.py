@@ -13,10 +13,9 @@ from typing import Any, TypeAlias, cast
 
 import torch
 
-from fusedstep import checks, devices, overlap, wrappers
 from fusedstep.backends import base
 from fusedstep.backends.base import Operand
-from fusedstep.backends.eager.backend import run_once
+from fusedstep.backends.torch.torch_backend import run_once
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats import floats, weights
 from fusedstep.compiler.formats.moments import Coded, Float, Int4, Int8, Kind, MomentFormat, SquaredInt8
@@ -26,6 +25,7 @@ from fusedstep.compiler.values import BLOCK
 from fusedstep.parallel import shards
 from fusedstep.state import origins, pages, pinned, progress
 from fusedstep.state.layout import Layout, block_rows, channels_moved
+from fusedstep.util import checks, devices, overlap, wrappers
 
 Entry: TypeAlias = dict[str, Any]
 
@@ -64,7 +64,7 @@ def scales_follow_rows(param: torch.Tensor) -> bool:
     return param.dim() > 1 and shards.keeps_rows_whole(param)
 
 
-class Adopter:
+class StateBuilder:
     """Builds a new entry from `source`, which it leaves as it is. With `copies`, the two share no memory.
 
     Cells, such as the count, are put on `home`, where the step is decided. With `offloads`, the arrays of a GPU's

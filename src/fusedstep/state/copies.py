@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from fusedstep.state import convert, origins, surgery
+from fusedstep.compat import surgery
+from fusedstep.state import convert, origins
 
 _S = TypeVar("_S", bound=dict[Any, Any])
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from fusedstep import overlap, wrappers
 from fusedstep.backends.base import Operand
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats import floats, weights
@@ -21,6 +20,7 @@ from fusedstep.compiler.rule import Moment, Rule
 from fusedstep.compiler.values import BLOCK
 from fusedstep.options import GroupOptions
 from fusedstep.parallel import shards
+from fusedstep.util import overlap, wrappers
 
 _SMALL = 4096  # elements: below this, int8 would save next to nothing
 _NARROW = 16  # columns: below this, a scale for each row costs about what bf16 does
@@ -62,11 +62,11 @@ class Layout:
         keys = [*self.cells, *self.weights.arrays(), *(key for moment in self.moments for key in moment.arrays())]
         return keys + [key for key, _ in self.lines] + [AVERAGE] * self.averages + [ROW_COUNTS] * self.counts_rows
 
-    def operand(self, place: int, param: torch.Tensor, entry: Mapping[str, torch.Tensor]) -> Operand:
+    def operand(self, param_index: int, param: torch.Tensor, entry: Mapping[str, torch.Tensor]) -> Operand:
         weight = shards.real(param)
         arrays = {weights.WEIGHT: weight} | {key: shards.real(entry[key]) for key in self.keys}
         rows, columns = (len(weight), math.prod(weight.shape[1:])) if self.by_row else block_rows(weight)
-        return Operand.of(place, rows, columns, channels_moved(arrays) if self.channels_last else arrays)
+        return Operand.of(param_index, rows, columns, channels_moved(arrays) if self.channels_last else arrays)
 
 
 def _is_channels_last(param: torch.Tensor) -> bool:

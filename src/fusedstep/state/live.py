@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 
-from fusedstep import devices
+from fusedstep.compat import surgery
 from fusedstep.compiler.formats import floats
 from fusedstep.compiler.formats.moments import Float, Int8, MomentFormat
 from fusedstep.compiler.passes import AVERAGE
 from fusedstep.options import GroupOptions
-from fusedstep.state import origins, surgery
-from fusedstep.state.convert import SCALES, Adopter, Entry
+from fusedstep.state import origins
+from fusedstep.state.convert import SCALES, Entry, StateBuilder
 from fusedstep.state.layout import Layout
+from fusedstep.util import devices
 
 
 def prepare(
@@ -42,7 +43,7 @@ def prepare(
         layout = dataclasses.replace(layout, moments=formats)
     if layout.channels_last and not _keeps_channels_last(layout, source, gradient):
         layout = dataclasses.replace(layout, channels_last=False)
-    entry = Adopter(name, param, source, home, offloads=options.offload).bind(options.rule, layout)
+    entry = StateBuilder(name, param, source, home, offloads=options.offload).bind(options.rule, layout)
     origins.remember(param, {key: entry[key] for key in layout.keys}, live.values())
     for key in filter(live.__contains__, layout.keys):
         if origins.is_shared(live[key]) and origins.memory(entry[key]) is not origins.memory(live[key]):

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from fusedstep import devices
+from fusedstep.util import devices
 
 _SHARE = 16  # an array of fewer pages than this shares a region, made for this many arrays of its size
 _ALIGNMENT = 64

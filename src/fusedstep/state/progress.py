@@ -11,7 +11,7 @@ import math
 from collections.abc import Mapping
 from typing import TypedDict
 
-from fusedstep import checks
+from fusedstep.util import checks
 
 KEY = "fusedstep"
 KEYWORDS = "keywords"  # in the live entry only: the names of those that the optimizer was given

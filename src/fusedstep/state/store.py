@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from fusedstep import devices
 from fusedstep.state import progress
-from fusedstep.state.buffers import Buffers
+from fusedstep.state.buffer_averages import BufferAverages
 from fusedstep.state.progress import Progress
+from fusedstep.util import devices
 
 
 class Store:
@@ -20,7 +20,7 @@ class Store:
     def __init__(self, seed: int) -> None:
         self._state: defaultdict[Any, Any] = defaultdict(dict)
         self._progress = progress.start(seed)
-        self.buffers = Buffers()
+        self.buffers = BufferAverages()
         self._book: Callable[[], object] | None = None
         self._book_replays: Callable[[Store], None] | None = None
         self._created: dict[int, torch.Tensor] = {}

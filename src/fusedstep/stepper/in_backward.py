@@ -9,20 +9,22 @@ from collections.abc import Sequence
 
 import torch
 
-from fusedstep import graph
+from fusedstep.engine import engine
+from fusedstep.engine.engine import Replay
+from fusedstep.engine.guards.updated import Updated
 from fusedstep.parallel import ranks, shards
 from fusedstep.parallel.replicas import Replicas
-from fusedstep.step import replay
-from fusedstep.step.replay import Replay
-from fusedstep.stepper.intake import is_trained
-from fusedstep.stepper.members import Member
-from fusedstep.updated import Updated
+from fusedstep.stepper.accumulator import is_trained
+from fusedstep.stepper.optimizer_set import ManagedOptimizer
+from fusedstep.util import autograd_graph
 
 # A bucket is updated once it has this share of all gradients' bytes, or this many: few steps, and little memory held.
 _BUCKETS, _MOST_BYTES = 24, 2**28
 
 
-def check(members: Sequence[Member], accumulate: int, replicas: Replicas | None, has_model: bool, clips: bool) -> None:
+def check(
+    optimizer_set: Sequence[ManagedOptimizer], accumulate: int, replicas: Replicas | None, has_model: bool, clips: bool
+) -> None:
     """Refuses what cannot be right when a tensor is updated before the other gradients exist."""
 
     def refuse(what: str, why: str) -> None:
@@ -34,30 +36,30 @@ def check(members: Sequence[Member], accumulate: int, replicas: Replicas | None,
         refuse(replicas.name, "a tensor would be updated before its gradient is reduced across ranks")
     if not has_model and ranks.are_several():
         refuse("several ranks and no model=", "the model may be under DDP, which reduces gradients only later")
-    for member in members:
-        settings = member.engine.settings
-        if not member.is_fused:
-            refuse(f"torch's {type(member.optimizer).__name__}", "it cannot update one tensor at a time")
+    for managed in optimizer_set:
+        settings = managed.engine.settings
+        if not managed.is_fused:
+            refuse(f"torch's {type(managed.optimizer).__name__}", "it cannot update one tensor at a time")
         if clips or settings.clipping.needs_all_gradients:
             refuse("global clipping", "the norm is known only after backward; use fusedstep.clip.LaggedNorm")
         if settings.spike_guard is not None or settings.norm_group is not None:
             refuse("spike_guard or norm_group", "they need the global norm, which is known only after backward")
-        if any(map(shards.is_distributed, member.roster().params)):
+        if any(map(shards.is_distributed, managed.param_list().params)):
             refuse("DTensor parameters (FSDP2)", "each tensor would need a collective of its own")
 
 
-def run(loss: torch.Tensor, members: Sequence[Member], replays: Sequence[Replay]) -> None:
+def run(loss: torch.Tensor, optimizer_set: Sequence[ManagedOptimizer], replays: Sequence[Replay]) -> None:
     """If backward fails, the tensors whose gradients were complete are still updated."""
     trained = [
         (own, name, param)
-        for member, own in zip(members, replays, strict=True)
-        for name, param in member.roster().by_name.items()
+        for managed, own in zip(optimizer_set, replays, strict=True)
+        for name, param in managed.param_list().by_name.items()
         if is_trained(param)
     ]
     bucket = _Bucket(min(sum(param.nbytes for *_, param in trained) // _BUCKETS, _MOST_BYTES))
     hooked = trained
-    if any("CheckpointFunction" in type(node).__name__ for node in graph.nodes(loss)):
-        members[0].engine.warn_once(
+    if any("CheckpointFunction" in type(node).__name__ for node in autograd_graph.nodes(loss)):
+        optimizer_set[0].engine.warn_once(
             "reentrant",
             "reentrant activation checkpointing hides which gradients are still to come, so in_backward=True updates "
             "after backward and saves no memory; checkpoint with use_reentrant=False",
@@ -111,4 +113,4 @@ class _Bucket:
     def _update(self) -> None:
         waiting, self._gradients, self._bytes = self._gradients, {}, 0
         for own, gradients in waiting.items():
-            replay.run([own], gradients)
+            engine.run([own], gradients)

@@ -8,9 +8,9 @@ import torch
 
 from fusedstep.compiler.formats import floats
 from fusedstep.compiler.rule import Rule
+from fusedstep.engine.engine import Engine
+from fusedstep.engine.params import Groups
 from fusedstep.options import GroupOptions, Settings
-from fusedstep.step.groups import Groups
-from fusedstep.step.replay import Engine
 
 
 def engine() -> Engine:

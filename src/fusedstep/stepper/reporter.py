@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from fusedstep import devices
+from fusedstep.diagnose import suspects
+from fusedstep.engine.result import NO_TROUBLE, Report, diagnose, first_reason
 from fusedstep.report import LazyReport, StepReport
-from fusedstep.step import culprits
-from fusedstep.step.report import NO_TROUBLE, Report, diagnose, first_reason
 from fusedstep.stepper.window import Window
+from fusedstep.util import devices
 
 
 class Reporter:
@@ -63,7 +63,7 @@ def _summarise(
 ) -> StepReport:
     reports = {key: part.write() for key, part in parts.items()}
     own: Sequence[StepReport] = list(reports.values())
-    unique = culprits.namer(report.parameters for report in own)
+    unique = suspects.namer(report.parameters for report in own)
     is_troubled = any(part.is_troubled for part in parts.values())
     diagnosis = diagnose(parts, loss) if is_troubled else NO_TROUBLE
     reason = first_reason({report.reason for report in own})

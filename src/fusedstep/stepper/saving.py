@@ -9,37 +9,41 @@ from typing import Any
 
 import torch
 
-from fusedstep import checks
 from fusedstep.compiler.formats import floats
+from fusedstep.engine.params import ParamList
 from fusedstep.loss_scale import ScaleState
 from fusedstep.optimizer import Optimizer, prepare_loading
 from fusedstep.parallel import shards
 from fusedstep.parallel.replicas import Replicas
 from fusedstep.state import checkpoint, progress
-from fusedstep.step.groups import Roster
-from fusedstep.stepper.members import Member, Members
+from fusedstep.stepper.optimizer_set import ManagedOptimizer, OptimizerSet
 from fusedstep.stepper.scaler import Scaler
 from fusedstep.stepper.window import Window
+from fusedstep.util import checks
 
 Totals = dict[int, torch.Tensor]
 
 
-def _named(members: Members) -> dict[str, torch.Tensor]:
-    rosters = {key: Roster.of(member.optimizer.param_groups, {}) for key, member in members.by_key.items()}
-    return {f"{key}/{name}": param for key, roster in rosters.items() for name, param in roster.by_name.items()}
+def _named(optimizer_set: OptimizerSet) -> dict[str, torch.Tensor]:
+    param_lists = {key: ParamList.of(managed.optimizer.param_groups) for key, managed in optimizer_set.by_key.items()}
+    return {
+        f"{key}/{name}": param for key, param_list in param_lists.items() for name, param in param_list.by_name.items()
+    }
 
 
-def save(members: Members, scaler: Scaler, window: Window, totals: Totals, replicas: Replicas | None) -> dict[str, Any]:
-    def one(member: Member) -> dict[str, Any]:
-        if member.is_fused:
-            return member.optimizer.state_dict()
-        return {"torch": member.optimizer.state_dict(), "progress": copy.deepcopy(member.engine.store.progress)}
+def save(
+    optimizer_set: OptimizerSet, scaler: Scaler, window: Window, totals: Totals, replicas: Replicas | None
+) -> dict[str, Any]:
+    def one(managed: ManagedOptimizer) -> dict[str, Any]:
+        if managed.is_fused:
+            return managed.optimizer.state_dict()
+        return {"torch": managed.optimizer.state_dict(), "progress": copy.deepcopy(managed.engine.store.progress)}
 
     carried = scaler.value() or 1.0
-    sums = {name: totals[id(p)].clone() for name, p in _named(members).items() if id(p) in totals}
+    sums = {name: totals[id(p)].clone() for name, p in _named(optimizer_set).items() if id(p) in totals}
     return {
         "version": progress.VERSION,
-        "optimizers": {str(key): one(member) for key, member in members.by_key.items()},
+        "optimizers": {str(key): one(managed) for key, managed in optimizer_set.by_key.items()},
         "loss_scale": None if scaler.state is None else dataclasses.asdict(scaler.state),
         "window": {
             "count": window.count,
@@ -49,7 +53,7 @@ def save(members: Members, scaler: Scaler, window: Window, totals: Totals, repli
             "scale": carried,
             "names": list(sums),
             "sums": sums,
-            **({"rank": replicas.place} if replicas and window.count else {}),
+            **({"rank": replicas.rank_and_size} if replicas and window.count else {}),
         },
     }
 
@@ -63,7 +67,7 @@ def _fields(saved: Any, what: str, keys: set[str]) -> Mapping[str, Any]:
 
 
 def load(
-    members: Members, scaler: Scaler, saved: Any, replicas: Replicas | None, obstacle: str | None
+    optimizer_set: OptimizerSet, scaler: Scaler, saved: Any, replicas: Replicas | None, obstacle: str | None
 ) -> tuple[Window, Totals]:
     """Loads the optimizers and the scale, all or none, and returns the window. An `obstacle` rules out a begun one."""
     if isinstance(saved, Mapping) and "version" in saved:
@@ -72,20 +76,20 @@ def load(
     scale = saved["loss_scale"]
     if scale is not None:
         scale = ScaleState(**_fields(scale, "the loss scale", {f.name for f in dataclasses.fields(ScaleState)}))
-    window, totals = _window(members, saved["window"], replicas)
+    window, totals = _window(optimizer_set, saved["window"], replicas)
     if window.count and obstacle:
         raise _unfinishable(obstacle)
     carried = checks.number("loss scale of the window", saved["window"]["scale"], above=True)
-    optimizers = _fields(saved["optimizers"], "the checkpoint's 'optimizers'", set(map(str, members.by_key)))
+    optimizers = _fields(saved["optimizers"], "the checkpoint's 'optimizers'", set(map(str, optimizer_set.by_key)))
 
     installs: list[Callable[[], None]] = []
-    plain: list[tuple[Member, Any, progress.Progress]] = []
-    for key, member in members.by_key.items():
-        if isinstance(member.optimizer, Optimizer):
-            installs.append(prepare_loading(member.optimizer, _as_fused(optimizers[str(key)])))
+    plain: list[tuple[ManagedOptimizer, Any, progress.Progress]] = []
+    for key, managed in optimizer_set.by_key.items():
+        if isinstance(managed.optimizer, Optimizer):
+            installs.append(prepare_loading(managed.optimizer, _as_fused(optimizers[str(key)])))
         else:
             own = _fields(optimizers[str(key)], f"the state of optimizer {key}", {"torch", "progress"})
-            plain.append((member, copy.deepcopy(own["torch"]), progress.read(own["progress"])))
+            plain.append((managed, copy.deepcopy(own["torch"]), progress.read(own["progress"])))
     _load_plain(plain)
     for install in installs:
         install()
@@ -103,18 +107,18 @@ def _as_fused(saved: Any) -> Any:
     return {**own, "param_groups": [{**group, progress.KEY: record} for group in own["param_groups"]]}
 
 
-def _load_plain(plain: list[tuple[Member, Any, progress.Progress]]) -> None:
+def _load_plain(plain: list[tuple[ManagedOptimizer, Any, progress.Progress]]) -> None:
     # torch's load puts new objects in place of these two, so keeping the old ones is enough to undo it.
-    before = [(member.optimizer, member.optimizer.state, member.optimizer.param_groups) for member, _, _ in plain]
+    before = [(managed.optimizer, managed.optimizer.state, managed.optimizer.param_groups) for managed, _, _ in plain]
     try:
-        for member, saved, _ in plain:
-            member.optimizer.load_state_dict(saved)
+        for managed, saved, _ in plain:
+            managed.optimizer.load_state_dict(saved)
     except BaseException:
         for optimizer, state, groups in before:
             optimizer.state, optimizer.param_groups = state, groups
         raise
-    for member, _, record in plain:
-        member.engine.store.replace(record=record)
+    for managed, _, record in plain:
+        managed.engine.store.replace(record=record)
 
 
 def _unfinishable(why: str) -> ValueError:
@@ -124,9 +128,9 @@ def _unfinishable(why: str) -> ValueError:
     )
 
 
-def _window(members: Members, saved: Any, replicas: Replicas | None) -> tuple[Window, Totals]:
+def _window(optimizer_set: OptimizerSet, saved: Any, replicas: Replicas | None) -> tuple[Window, Totals]:
     if isinstance(saved, Mapping) and "rank" in saved:
-        saved, here = dict(saved), replicas.place if replicas else [0, 1]
+        saved, here = dict(saved), replicas.rank_and_size if replicas else [0, 1]
         there = saved.pop("rank")
         if not isinstance(there, list | tuple) or list(map(type, there)) != [int, int]:
             raise ValueError("the window's 'rank' must be two integers")
@@ -139,7 +143,7 @@ def _window(members: Members, saved: Any, replicas: Replicas | None) -> tuple[Wi
         raise ValueError("the window's 'loss_sum' must be a float, and its 'names' a list")
     if window.loss_weight:
         window.loss_sum = saved["loss_sum"]
-    sums, params = _fields(saved["sums"], "the window's 'sums'", set(map(str, saved["names"]))), _named(members)
+    sums, params = _fields(saved["sums"], "the window's 'sums'", set(map(str, saved["names"]))), _named(optimizer_set)
     if (sums and not window.weight) or (window.weight and not window.count):
         raise ValueError("the window has gradients but no weight, or weight but no micro-batch")
     bare = {checkpoint.unwrapped(name): param for name, param in params.items()}

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from fusedstep import checks, devices
 from fusedstep.compiler.formats import floats
+from fusedstep.engine.result import Report
 from fusedstep.loss_scale import LossScale, ScaleState
-from fusedstep.step.report import Report
+from fusedstep.util import checks, devices
 
 
 class Scaler:

@@ -11,23 +11,24 @@ from typing import Any, Literal
 
 import torch
 
-from fusedstep import checks, internals, legacy
 from fusedstep.clip import GlobalNorm
-from fusedstep.interrupts import Uninterrupted
+from fusedstep.compat import internals, old_pickles
+from fusedstep.engine import cuda_graphs, engine
+from fusedstep.engine.engine import Given, Scaling
+from fusedstep.engine.gradients import read_pairs
+from fusedstep.engine.result import Report
 from fusedstep.loss_scale import LossScale, ScaleState
 from fusedstep.parallel import ddp, fsdp, ranks
 from fusedstep.report import StepReport
-from fusedstep.step import graphs, replay
-from fusedstep.step.gradients import read_pairs
-from fusedstep.step.replay import Given, Scaling
-from fusedstep.step.report import Report
 from fusedstep.stepper import in_backward as backward_mode
 from fusedstep.stepper import saving
-from fusedstep.stepper.intake import Intake
-from fusedstep.stepper.members import Members, Optimizers
+from fusedstep.stepper.accumulator import Accumulator
+from fusedstep.stepper.optimizer_set import Optimizers, OptimizerSet
 from fusedstep.stepper.reporter import Reporter
 from fusedstep.stepper.scaler import Scaler
 from fusedstep.stepper.window import Window
+from fusedstep.util import checks
+from fusedstep.util.signals import Uninterrupted
 
 _dtype = attrgetter("dtype")
 _CLOSED = "the last backward closed the window: call step() first, or raise `accumulate`"
@@ -69,7 +70,7 @@ class Stepper:
         self._accumulate = checks.integer("accumulate", accumulate, low=1)
         self._in_backward = checks.flag("in_backward", in_backward)
         self._clip = _limit(clip)
-        self._members = Members(optimizers, self._in_backward, self._clip is not None)
+        self._optimizers = OptimizerSet(optimizers, self._in_backward, self._clip is not None)
         self._scaler = Scaler(loss_scale)
         self._reporter = Reporter(loggers)
         if model is not None and not isinstance(model, torch.nn.Module):
@@ -78,14 +79,15 @@ class Stepper:
         self._replicas = (
             None if model is None else fsdp.find(model, self._accumulate) or ddp.find(model, self._accumulate)
         )
-        self._members.learn_from(model)
+        if model is not None:
+            self._optimizers.attach(model)
         self._check_mode()
-        if len(self._members.all) > 1:
-            self._members.check_disjoint()
+        if len(self._optimizers.all) > 1:
+            self._optimizers.check_disjoint()
 
         self._lock = threading.RLock()
-        engine = self._members.all[0].engine
-        self._intake = Intake(self._replicas, self._accumulate, engine.settings.backend, engine.warn_once)
+        engine = self._optimizers.all[0].engine
+        self._accumulator = Accumulator(self._replicas, self._accumulate, engine.settings.backend, engine.warn_once)
         self._is_stepping = False
         self._look()
         self._open(Window())
@@ -108,16 +110,16 @@ class Stepper:
                 self.backward(loss, weight)
             finally:
                 self._steps_at_once = False
-            self._intake.window.extras.update(extras)
-            return self.step() if self._intake.window.count >= self._accumulate else None
+            self._accumulator.window.extras.update(extras)
+            return self.step() if self._accumulator.window.count >= self._accumulate else None
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss to differentiate."""
         with self._lock:
             self._look()
             self._notice_dtypes()
-            self._intake.strays.drop_foreign()
-            self._intake.strays.are_expected = True
+            self._accumulator.ownership.drop_foreign()
+            self._accumulator.ownership.are_expected = True
             if self._replicas:
                 self._replicas.hold_back(self._accumulate > 1)
             return self._scaler.apply(loss)
@@ -129,21 +131,21 @@ class Stepper:
             weight = self._admit(weight)
             _check_loss(loss, weight)
             across = self._replicas if self._replicas and self._replicas.sends_in_backward() else None
-            if across and self._intake.window.weight:
+            if across and self._accumulator.window.weight:
                 raise RuntimeError(_CLOSED)
             if self._replicas and self._replicas.mend():
                 raise RuntimeError("an earlier backward raised, and FSDP2 had not recovered: compute the loss again")
-            has_strays = self._intake.strays.meet(drops_foreign=True)
+            has_outside_gradients = self._accumulator.ownership.meet(drops_foreign=True)
             with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
                 scaled = self._scaler.apply(loss)
                 if self._in_backward:
-                    self._members.as_step(lambda: self._update_in_backward(scaled, loss, weight))
+                    self._optimizers.as_step(lambda: self._update_in_backward(scaled, loss, weight))
                 elif across and loss.requires_grad:
-                    self._intake.backward_across_ranks(across, scaled, loss, weight, has_strays)
+                    self._accumulator.backward_across_ranks(across, scaled, loss, weight, has_outside_gradients)
                 else:
-                    self._intake.backward_here(scaled, loss, weight)
-            if not self._steps_at_once and self._intake.window.held is not None:
-                self._intake.watch()
+                    self._accumulator.backward_here(scaled, loss, weight)
+            if not self._steps_at_once and self._accumulator.window.held is not None:
+                self._accumulator.watch()
 
     @internals.uncompiled
     def apply_gradients(
@@ -151,41 +153,41 @@ class Stepper:
     ) -> StepReport | None:
         """`optimize` for gradients made by hand from `scale(loss)`, as `(gradient, parameter)` pairs."""
         with self._lock:
-            weight, window = self._admit(weight), self._intake.window
+            weight, window = self._admit(weight), self._accumulator.window
             if self._replicas and self._replicas.name == "FSDP2":
                 raise ValueError(
                     "apply_gradients does not work with an FSDP2 model, whose gradients come from backward"
                 )
-            given = read_pairs(pairs, dict.fromkeys(map(id, self._intake.params)))
+            given = read_pairs(pairs, dict.fromkeys(map(id, self._accumulator.params)))
             window.extras.update(extras or {})
             if self._accumulate == 1 and not (self._replicas or window.count):
                 return self._step((given, 1.0) if weight else ({}, 0.0))
             with Uninterrupted():
-                self._intake.sums.add(given, weight)
+                self._accumulator.sums.add(given, weight)
                 window.add(None, weight)
                 window.has_pairs = True
-            self._intake.strays.are_expected = False
+            self._accumulator.ownership.are_expected = False
             return self.step() if window.count >= self._accumulate else None
 
     @internals.uncompiled
     def step(self) -> StepReport:
         """Closes the window: one update from all that it holds. It also clears the gradients."""
         with self._lock:
-            window = self._intake.window
+            window = self._accumulator.window
             if self._is_stepping:
                 raise RuntimeError(_STEPPING)
-            if self._done is None and window.joined is None and not (window.held and not self._intake.sums.totals):
+            if self._done is None and window.joined is None and not (window.held and not self._accumulator.sums.totals):
                 self._gather()
             return self._step()
 
     def flush(self) -> StepReport | None:
         """Closes a short window, if there is one. With several ranks, all must call it."""
         with self._lock:
-            if self._replicas and self._intake.window.joined is None and not self._is_stepping:
+            if self._replicas and self._accumulator.window.joined is None and not self._is_stepping:
                 self._gather(alone=False)
-            report = self.step() if self._intake.window.count or self._intake.window.joined else None
+            report = self.step() if self._accumulator.window.count or self._accumulator.window.joined else None
             self._reporter.log(wait=True)
-            self._members.announce(wait=True)
+            self._optimizers.announce(wait=True)
             return report
 
     def state_dict(self) -> dict[str, Any]:
@@ -193,7 +195,7 @@ class Stepper:
         with self._lock:
             self._admit(1)
             return saving.save(
-                self._members, self._scaler, self._intake.window, self._intake.sums.totals, self._replicas
+                self._optimizers, self._scaler, self._accumulator.window, self._accumulator.sums.totals, self._replicas
             )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -202,57 +204,59 @@ class Stepper:
             if self._is_stepping:
                 raise RuntimeError(_STEPPING)
             self._look()
-            window, totals = saving.load(self._members, self._scaler, state_dict, self._replicas, self._obstacle())
-            self._intake.clear_gradients()
+            window, totals = saving.load(self._optimizers, self._scaler, state_dict, self._replicas, self._obstacle())
+            self._accumulator.clear_gradients()
             self._open(window, totals)
 
     def __getstate__(self) -> dict[str, Any]:
         """It names no internal class, so that any later release can open it."""
         self._admit(1)
         self._scaler.value()
-        members, scale, window = self._members.by_key, self._scaler.state, self._intake.window
+        optimizer_set, scale, window = self._optimizers.by_key, self._scaler.state, self._accumulator.window
         arguments: dict[str, Any] = {
-            "optimizers": {key: member.optimizer for key, member in members.items()},
+            "optimizers": {key: managed.optimizer for key, managed in optimizer_set.items()},
             "model": self._model,
         }
         arguments |= {"accumulate": self._accumulate, "in_backward": self._in_backward, "clip": self._clip}
         return {
             "arguments": arguments | {"loss_scale": self._scaler.choice, "loggers": self._reporter.loggers},
-            "progress": {key: member.engine.store.progress for key, member in members.items() if not member.is_fused},
+            "progress": {
+                key: managed.engine.store.progress for key, managed in optimizer_set.items() if not managed.is_fused
+            },
             "scale": scale and dataclasses.asdict(scale),
             "window": {key: getattr(window, key) for key in ("count", "weight", "loss_sum", "loss_weight", "extras")},
-            "sums": [self._intake.sums.totals.get(id(param)) for param in self._intake.params],
+            "sums": [self._accumulator.sums.totals.get(id(param)) for param in self._accumulator.params],
             "report": self.report,
             "attributes": {key: value for key, value in vars(self).items() if key not in self._own_attributes},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = legacy.stepper(state)
+        state = old_pickles.stepper(state)
         Stepper.__init__(self, **state["arguments"])
         vars(self).update(state["attributes"])
         for key, record in state["progress"].items():
-            self._members.by_key[key].engine.store.replace(record=record)
+            self._optimizers.by_key[key].engine.store.replace(record=record)
         self._scaler.restore(state["scale"] and ScaleState(**state["scale"]))
         self._reporter.last = state["report"]
-        sums = zip(self._intake.params, state["sums"], strict=True)
+        sums = zip(self._accumulator.params, state["sums"], strict=True)
         self._open(Window(**state["window"]), {id(param): total for param, total in sums if total is not None})
 
     # Filling the window
 
     def _open(self, window: Window, totals: Mapping[int, torch.Tensor] = {}) -> None:
-        self._intake.open(window, totals)
+        self._accumulator.open(window, totals)
         self._done: list[Report] | None = None  # set once a backward has made the updates itself
         self._steps_at_once = False
 
     def _look(self) -> None:
         """Follows changes to the parameters."""
-        self._intake.follow(self._members.params())
+        self._accumulator.follow(self._optimizers.params())
 
     def _check_mode(self) -> None:
         if self._in_backward:
             has_model, clips = self._model is not None, self._clip is not None
-            backward_mode.check(self._members.all, self._accumulate, self._replicas, has_model, clips)
-            self._members.check_disjoint()
+            backward_mode.check(self._optimizers.all, self._accumulate, self._replicas, has_model, clips)
+            self._optimizers.check_disjoint()
 
     def _obstacle(self) -> str | None:
         """Why this Stepper could not go on with a half-filled window."""
@@ -264,64 +268,64 @@ class Stepper:
 
     def _admit(self, weight: float | torch.Tensor) -> float:
         """Makes room for another micro-batch."""
-        graphs.refuse_stepper()
-        weight, engine = checks.number("weight", weight), self._members.all[0].engine
+        cuda_graphs.refuse_stepper()
+        weight, engine = checks.number("weight", weight), self._optimizers.all[0].engine
         if self._is_stepping:
             raise RuntimeError(_STEPPING)
-        if self._intake.window.joined is not None or self._done is not None:
+        if self._accumulator.window.joined is not None or self._done is not None:
             raise RuntimeError(_CLOSED)
         if weight != 1 and self._model is None and ranks.are_several() and engine.settings.norm_group is None:
             engine.warn_once("weights", "micro-batch weights are summed over ranks only with Stepper(model=...)")
         self._look()
-        self._intake.fold_held()
+        self._accumulator.fold_held()
         self._notice_dtypes()
         return weight
 
     def _notice_dtypes(self) -> None:
-        if self._scaler.is_automatic and not self._intake.window.count:
-            has_half = torch.float16 in map(_dtype, self._intake.params)
+        if self._scaler.is_automatic and not self._accumulator.window.count:
+            has_half = torch.float16 in map(_dtype, self._accumulator.params)
             self._scaler.notice(has_half or bool(self._replicas and self._replicas.computes_in_half))
 
     def _update_in_backward(self, scaled: torch.Tensor, loss: torch.Tensor, weight: float) -> None:
         self._check_mode()
-        replays = self._members.begin(self._scaling(1.0 if weight else 0.0))
+        replays = self._optimizers.begin(self._scaling(1.0 if weight else 0.0))
         try:
             if weight:
-                self._intake.strays.during(lambda: backward_mode.run(scaled, self._members.all, replays))
+                self._accumulator.ownership.during(lambda: backward_mode.run(scaled, self._optimizers.all, replays))
         except BaseException:
-            self._intake.drop_failed_backward()
+            self._accumulator.drop_failed_backward()
             if any(own.report.verdicts for own in replays):
-                self._scaler.follow(replay.finish(replays))
+                self._scaler.follow(engine.finish(replays))
             raise
-        self._intake.window.add(loss, weight)
-        self._done = replay.finish(replays)
+        self._accumulator.window.add(loss, weight)
+        self._done = engine.finish(replays)
 
     # Closing it
 
     def _gather(self, alone: bool = True) -> None:
         self._look()
-        self._intake.fold_held()
+        self._accumulator.fold_held()
         self._notice_dtypes()
-        self._intake.gather(alone)
+        self._accumulator.gather(alone)
 
     def _scaling(self, divisor: float) -> Scaling:
-        joined = self._intake.window.joined
+        joined = self._accumulator.window.joined
         has_weight = joined.share > 0 if joined else None if divisor else False
         return Scaling(self._scaler.value(), divisor or 1.0, None, has_weight, self._clip)
 
     def _step(self, source: tuple[Given, float] | None = None) -> StepReport:
         def close() -> None:
             # Only now, as a hook may have moved the gradients.
-            given, divisor = source or ((None, 1.0) if self._done else self._intake.source())
+            given, divisor = source or ((None, 1.0) if self._done else self._accumulator.source())
             self._is_stepping = True
             try:
-                reports = self._done or self._members.step(given, self._scaling(divisor))
+                reports = self._done or self._optimizers.step(given, self._scaling(divisor))
             finally:
                 self._is_stepping = False
             self._scaler.follow(reports)
-            self._reporter.add(dict(zip(self._members.by_key, reports, strict=True)), self._intake.window)
+            self._reporter.add(dict(zip(self._optimizers.by_key, reports, strict=True)), self._accumulator.window)
             if given is None:
-                self._intake.clear_gradients()
+                self._accumulator.clear_gradients()
             self._open(Window())
             if self._replicas:
                 self._replicas.drop_copies()
@@ -331,14 +335,14 @@ class Stepper:
                 with Uninterrupted():
                     close()
             else:
-                self._members.as_step(close)
+                self._optimizers.as_step(close)
         except BaseException:
-            self._intake.keep_for_another_try()
+            self._accumulator.keep_for_another_try()
             raise
         try:
             self._reporter.log(wait=False)
         finally:
-            self._members.announce()
+            self._optimizers.announce()
         assert self._reporter.last is not None
         return self._reporter.last
 

@@ -13,13 +13,15 @@ from operator import is_
 import numpy as np
 import torch
 
-from fusedstep import backends, devices, overlap, scan
+from fusedstep.backends import choice
 from fusedstep.backends.base import Backend, Launch, Operand
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats import floats
 from fusedstep.compiler.programs import GRADIENT, Program
+from fusedstep.engine.buffers import Board
+from fusedstep.engine.guards import scan
 from fusedstep.parallel import shards
-from fusedstep.step.board import Board
+from fusedstep.util import devices, overlap
 
 
 class Sums:
@@ -102,15 +104,15 @@ class _Addition:
         )
 
         batches: dict[tuple[Program, torch.device, bool], list[Operand]] = defaultdict(list)
-        for place, (buffer, gradient) in enumerate(zip(buffers.values(), given, strict=True)):
+        for index, (buffer, gradient) in enumerate(zip(buffers.values(), given, strict=True)):
             total, gradient = shards.real(buffer), shards.real(gradient)
             program = passes.accumulate(gradient.dtype, total.dtype)
-            operand = Operand.of(place, 1, total.numel(), {passes.SUM: total})
-            batches[program, total.device, backends.takes(program, operand, gradient, False)].append(operand)
+            operand = Operand.of(index, 1, total.numel(), {passes.SUM: total})
+            batches[program, total.device, choice.takes(program, operand, gradient, False)].append(operand)
         self._launches: list[Launch] = []
         self._unbound: list[tuple[Backend, Program, list[Operand], torch.device]] = []
         for (program, device, on_kernels), operands in batches.items():
-            chosen = backends.choose(backend if on_kernels else "torch", program, device)
+            chosen = choice.choose(backend if on_kernels else "torch", program, device)
             if chosen.by_address:
                 self._launches += chosen.bind(program, operands, self._board.field, device)
             else:
@@ -133,7 +135,8 @@ class _Addition:
             launch()
         for backend, program, operands, device in self._unbound:
             operands = [
-                o._replace(arrays=o.arrays | {GRADIENT: shards.real(gradients[self._keys[o.place]])}) for o in operands
+                o._replace(arrays=o.arrays | {GRADIENT: shards.real(gradients[self._keys[o.param_index]])})
+                for o in operands
             ]
             for launch in backend.bind(program, operands, self._board.field, device):
                 launch()

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from fusedstep import devices
 from fusedstep.parallel import shards
 from fusedstep.parallel.replicas import Joined, Tally
+from fusedstep.util import devices
 
 
 @dataclass(eq=False)

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import torch
 
-from fusedstep import checks
 from fusedstep.cli.bench import SUITES, chart, machine, text
 from fusedstep.cli.bench.results import Case, Figure, Results, Section, median
 from fusedstep.cli.bench.workload import Setup
+from fusedstep.util import checks
 
 
 def run(args: argparse.Namespace) -> int:

@@ -7,22 +7,22 @@ import re
 import llvmlite.binding as llvm
 import torch
 
-from fusedstep.backends.cpu import compiler, passes
-from fusedstep.backends.cpu.span import Span
+from fusedstep.backends.numba import jit, pass_ir
+from fusedstep.backends.numba.span import Span
 from fusedstep.compiler.passes import Recipe, measure, update
 from fusedstep.compiler.programs import Program
 from fusedstep.options import GroupOptions
 from fusedstep.rules.adam import AdamRule
 from fusedstep.state.layout import Layout
 
-_AVX2 = compiler.Target("x86_64-unknown-linux-gnu", "haswell", "")
+_AVX2 = jit.Target("x86_64-unknown-linux-gnu", "haswell", "")
 
 
 def inner_loop(program: Program) -> list[str]:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    machine = compiler.machine_for(_AVX2)
-    module = compiler.parse(passes.module(program, _AVX2.triple), machine, llvm.create_context())
+    machine = jit.machine_for(_AVX2)
+    module = jit.parse(pass_ir.module(program, _AVX2.triple), machine, llvm.create_context())
     lines = (
         machine.emit_assembly(module)
         .partition("\nquick:" if program.quick else "\nspan:")[2]

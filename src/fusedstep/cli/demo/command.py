@@ -8,13 +8,13 @@ import sys
 from pathlib import Path
 
 import fusedstep as fs
-from fusedstep import checks
 from fusedstep.cli.demo import text, timing
 from fusedstep.cli.demo.corpus import Corpus
 from fusedstep.cli.demo.model import BYTES, continue_text, mean_loss
 from fusedstep.cli.demo.ranks import MODES, Ranks, joined
 from fusedstep.cli.demo.recipe import PRECISIONS, STEPS, Recipe
 from fusedstep.cli.demo.training import SAVE_EVERY, Logger, Training
+from fusedstep.util import checks
 
 _SAMPLE = 240  # bytes
 _CLEAR_LEAD = 1.1  # a smaller ratio of two times may be noise

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fusedstep import checks, devices
 from fusedstep.cli.demo.corpus import BATCH
 from fusedstep.parallel import shards
+from fusedstep.util import checks, devices
 
 MODES = ("ddp", "fsdp")
 

@@ -15,13 +15,13 @@ from torch import nn
 from tqdm import tqdm
 
 import fusedstep as fs
-from fusedstep import checks
 from fusedstep.cli.demo import checkpoint
 from fusedstep.cli.demo.corpus import Corpus
 from fusedstep.cli.demo.model import next_byte_loss
 from fusedstep.cli.demo.ranks import Ranks, gathered, load_weights
 from fusedstep.cli.demo.recipe import Recipe
 from fusedstep.integrations.link import set_mode
+from fusedstep.util import checks
 
 SAVE_EVERY = 20  # steps
 Logger = Callable[[fs.StepReport], object]

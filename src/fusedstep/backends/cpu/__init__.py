@@ -1,1 +1,0 @@
-"""The CPU back end, named `numba`: explicit vector code for this CPU, compiled by llvmlite."""

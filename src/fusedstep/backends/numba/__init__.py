@@ -1,0 +1,1 @@
+"""The `numba` back end, which compiles programs for this CPU with llvmlite."""

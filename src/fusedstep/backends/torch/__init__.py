@@ -1,0 +1,1 @@
+"""The `torch` back end, which runs programs as torch's own operations, on any device."""

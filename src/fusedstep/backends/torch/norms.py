@@ -1,0 +1,51 @@
+"""The cheap way to measure fp32 gradients: torch's own norms, which make no temporaries."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+
+from fusedstep.compat import internals
+from fusedstep.compiler.programs import GRADIENT, Array, Program, Total
+from fusedstep.util import devices
+
+_SOUND = 1e-12, 1e12  # a largest element in this range keeps a sum of squares within fp32's
+
+
+def totals(program: Program, gradients: Sequence[torch.Tensor], home: torch.device) -> list[torch.Tensor] | None:
+    """Each of the program's totals, as a float64 for each gradient, on `home`. None if they cannot be had this way."""
+    has_float64 = devices.sum_type(gradients[0].device) == "f64"
+    peaks = torch.stack(internals.for_each("norm")(gradients, math.inf))
+    norms = torch.stack(internals.for_each("norm")(gradients, 2, torch.float64 if has_float64 else None))
+    peaks, squares = devices.move(peaks, home).double(), devices.move(norms, home).double().square()
+    if not has_float64 and not all(peak == 0 or _SOUND[0] < peak < _SOUND[1] for peak in peaks.tolist()):
+        return None
+    results = []
+    for total in program.totals.values():
+        result = peaks if total.kind == "max" else squares * _factor(total)
+        is_narrow = total.value.type == "f32"
+        results.append(result.masked_fill(result > torch.finfo(torch.float32).max, math.inf) if is_narrow else result)
+    return results
+
+
+@cache
+def measures(program: Program) -> bool:
+    """Whether all it does is to take an fp32 gradient's largest size, and sums of its squares."""
+    is_alone = program.arrays == {GRADIENT: Array(torch.float32)} and not program.stores
+    return is_alone and all(map(_factor, program.totals.values()))
+
+
+def _factor(total: Total) -> float:
+    """The total over the gradient's largest size, or over the sum of its squares. 0 if it is neither."""
+    x, factor = total.value, 1.0
+    if total.kind == "sum":
+        if x.op != "mul" or x.args[0] is not x.args[1]:
+            return 0
+        x = x.args[0]
+        if x.op == "mul" and x.args[1].op == "constant":
+            x, factor = x.args[0], x.args[1].detail ** 2
+        x = x.args[0] if x.op == "cast" else x
+    return factor if x.op == "abs" and x.args[0].op == "load" else 0

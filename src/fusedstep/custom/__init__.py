@@ -1,1 +1,0 @@
-"""What turns a user's rule into an optimizer, and checks it. `fusedstep.rules` exports both."""

@@ -1,0 +1,104 @@
+"""Brings gradients of every kind into one form: local, real and strided, with row indices for the sparse ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from itertools import compress, repeat
+from operator import attrgetter, is_not
+from typing import Any
+
+import torch
+
+from fusedstep.compat import internals
+from fusedstep.compiler.formats import floats
+from fusedstep.engine import sparse
+from fusedstep.engine.params import ParamList
+from fusedstep.parallel import shards
+from fusedstep.state.layout import check_weight
+from fusedstep.util import wrappers
+
+_grad = attrgetter("grad")
+_kind = attrgetter("__class__", "layout", "dtype")
+_ORDINARY = {(torch.Tensor, torch.strided, dtype) for dtype in floats.DTYPES}
+
+
+class Gradients:
+    """Those of one step. `given` has them by their parameter's `id`, in place of `.grad`."""
+
+    def __init__(self, param_list: ParamList, given: Mapping[int, torch.Tensor] | None) -> None:
+        found: list[Any] = list(map(_grad, param_list.params) if given is None else map(given.get, param_list.by_id))
+        self._param_list = param_list
+        self.present = list(map(is_not, found, repeat(None)))  # by place
+        self.tensors: list[torch.Tensor] = list(compress(found, self.present))
+        self.rows: dict[int, torch.Tensor] = {}  # by place, for a sparse gradient: the rows that `tensors` has
+        self.were_ordinary: bool | None = None  # set by `normalise`
+
+    @property
+    def indices(self) -> list[int]:
+        return list(compress(range(len(self.present)), self.present))
+
+    def by_index(self) -> dict[int, torch.Tensor]:
+        return dict(zip(self.indices, self.tensors, strict=True))
+
+    def normalise(self) -> None:
+        if self.were_ordinary is not None:
+            return
+        param_list = self._param_list
+        self.were_ordinary = param_list.is_plain and set(map(_kind, self.tensors)) <= _ORDINARY
+        self.were_ordinary = self.were_ordinary and not any(map(internals.is_zero_tensor, self.tensors))
+        if not self.were_ordinary:
+            self.tensors = [self._normalised(index, gradient) for index, gradient in self.by_index().items()]
+
+    def _normalised(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
+        name, param = self._param_list.names[index], self._param_list.params[index]
+        gradient = shards.local_gradient(name, param, gradient)
+        if internals.is_zero_tensor(gradient):
+            gradient = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+        if _kind(gradient) in _ORDINARY and not param.dtype.is_complex:
+            return gradient
+        gradient, weight = gradient.detach(), shards.local(param)
+        if weight.layout is not torch.strided or weight.is_nested:
+            check_weight(name, param)
+        check_pair(name, gradient, weight)
+        if gradient.is_mkldnn:
+            gradient = gradient.to_dense()
+        elif type(gradient) is not torch.Tensor:
+            gradient = wrappers.plain(gradient)
+        if gradient.layout is not torch.strided:
+            if weight.dim() == 0:
+                gradient = gradient.to_dense()
+            else:
+                self.rows[index], gradient = sparse.rows_of(name, gradient)
+        return torch.view_as_real(gradient.resolve_conj()) if gradient.is_complex() else gradient
+
+
+def check_pair(name: str, gradient: torch.Tensor, weight: torch.Tensor) -> None:
+    if gradient.shape != weight.shape:
+        raise ValueError(f"{name} has shape {list(weight.shape)}, but its gradient has {list(gradient.shape)}")
+    if gradient.dtype.to_real() not in floats.DTYPES or gradient.is_complex() != weight.is_complex():
+        raise ValueError(f"the gradient of {name} has dtype {gradient.dtype}, and its parameter {weight.dtype}")
+    if gradient.device != weight.device:
+        raise ValueError(f"{name} is on {weight.device}, but its gradient is on {gradient.device}")
+
+
+def read_pairs(pairs: Iterable[Any], known: Mapping[int, object]) -> dict[int, torch.Tensor]:
+    """The gradients in `(gradient, parameter)` or `(gradient, (name, parameter))` pairs, by the parameter's `id`."""
+    gradients: dict[int, torch.Tensor] = {}
+    for k, pair in enumerate(pairs):
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(f"pair {k} is not a (gradient, parameter) pair")
+        gradient, param = pair
+        name, param = param if isinstance(param, tuple | list) and len(param) == 2 else (f"pair {k}", param)
+        if gradient is None:
+            continue
+        if not isinstance(gradient, torch.Tensor) or not isinstance(param, torch.Tensor):
+            raise TypeError(f"{name}: expected two tensors, got {type(gradient).__name__} and {type(param).__name__}")
+        if id(param) not in known:
+            raise ValueError(f"{name}: the parameter is not in the optimizer (a pair is gradient first)")
+        if gradient.shape != param.shape:
+            raise ValueError(f"{name}: the gradient has shape {list(gradient.shape)}, not {list(param.shape)}")
+        # A tied weight may be listed under each of its names, and autograd.grad then gives the whole gradient twice.
+        first = gradients.setdefault(id(param), gradient)
+        if first is not gradient and not torch.allclose(first.to_dense(), gradient.to_dense(), 0, 0, equal_nan=True):
+            raise ValueError(f"{name}: the parameter is given twice, with different gradients")
+    return {key: gradient.detach() for key, gradient in gradients.items()}

@@ -1,0 +1,1 @@
+"""The checks that let kernels trust their addresses."""

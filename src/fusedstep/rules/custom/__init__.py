@@ -1,0 +1,1 @@
+"""Makes an optimizer of a user's rule, and checks it."""

@@ -1,0 +1,176 @@
+"""Takes each backward's gradients into a Stepper's window, and has them ready for its step."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from fusedstep.engine.engine import Given
+from fusedstep.parallel.replicas import LocalGradients, Replicas
+from fusedstep.stepper.ownership import Ownership
+from fusedstep.stepper.sums import Sums
+from fusedstep.stepper.window import Window
+from fusedstep.util import devices
+from fusedstep.util.signals import Uninterrupted
+
+
+class Accumulator:
+    def __init__(
+        self, replicas: Replicas | None, accumulate: int, backend: str, warn: Callable[[str, str], None]
+    ) -> None:
+        self._replicas, self._keeps = replicas, accumulate == 1 and not replicas
+        self._watching: list[Any] = []  # hooks that notice a backward of the user's own while gradients are held
+        self.local_gradients = replicas or LocalGradients()
+        self.window, self.sums, self.ownership = Window(), Sums(backend), Ownership(self.local_gradients, warn)
+        self.params: list[torch.Tensor] = []
+
+    def open(self, window: Window, totals: Mapping[int, torch.Tensor]) -> None:
+        self.window = window
+        self.sums.restart(totals)
+        self.ownership.reset()
+        self._stop_watching()
+
+    def follow(self, params: list[torch.Tensor]) -> None:
+        if params is not self.params:
+            self.params = params
+            self.sums.keep_only(set(map(id, params)))
+        self.ownership.watch(params)
+
+    def clear_gradients(self) -> None:
+        self.local_gradients.clear(self.params)
+
+    def _fold(self, weight: float) -> None:
+        """Takes what is in `.grad` into the sums."""
+        self.sums.add(self.local_gradients.collect(self.params), weight)
+        self.clear_gradients()
+        self.ownership.reset()
+
+    def fold_held(self, *_: object) -> None:
+        if self.window.held is not None:
+            with Uninterrupted():
+                are_expected = self.ownership.are_expected
+                self._fold(self.window.held)
+                # Gradients that were sent are the same on all ranks, so sending them again does not change them.
+                self.window.held, self.window.joined, self.ownership.are_expected = None, None, are_expected
+
+    def watch(self) -> None:
+        """A further backward would add to the held gradients, so they are taken away just before it does."""
+        self._stop_watching()
+        found = (self.local_gradients.watch(param, self.fold_held) for param in self.params if is_trained(param))
+        self._watching = [watch for watch in found if watch is not None]
+
+    def _stop_watching(self) -> None:
+        while self._watching:
+            self._watching.pop()[1].remove()
+
+    def _differentiate(self, scaled: torch.Tensor, weight: float) -> None:
+        """A micro-batch of weight 0 is differentiated too, as other ranks may wait for it, but it gives zeros."""
+        self._stop_watching()
+        if weight:
+            self.ownership.during(scaled.backward)
+            return
+        with contextlib.ExitStack() as hooks:
+            for param in filter(is_trained, self.params):
+                if (handle := self.local_gradients.mute(param)) is not None:
+                    hooks.enter_context(handle)
+            if scaled.requires_grad:
+                self.ownership.during(scaled.backward)
+
+    def drop_failed_backward(self) -> None:
+        """Half a backward is of no use."""
+        self.local_gradients.recover()
+        self.clear_gradients()
+        self.ownership.reset()
+
+    def backward_here(self, scaled: torch.Tensor, loss: torch.Tensor, weight: float) -> None:
+        window = self.window
+        if self._replicas:
+            self._replicas.hold_back(True)
+        try:
+            self._differentiate(scaled, weight)
+            if self._keeps:  # the step may then read `.grad` itself, and no buffer is needed
+                filled = Window(**vars(window))
+                filled.held = weight
+                filled.add(loss, weight)
+                self.window = filled  # in one assignment, so that no signal needs holding back
+            else:
+                with Uninterrupted():
+                    self._fold(weight)
+                    window.add(loss, weight)
+        except BaseException:
+            if self.window.held is None:
+                self.drop_failed_backward()
+            raise
+        finally:
+            if self._replicas:
+                self._replicas.hold_back(False)
+
+    def backward_across_ranks(
+        self, across: Replicas, scaled: torch.Tensor, loss: torch.Tensor, weight: float, has_outside_gradients: bool
+    ) -> None:
+        window = dataclasses.replace(self.window, held=weight)
+        window.add(loss, weight)
+        joined = across.join(window.tally(), self.params, [param.requires_grad for param in self.params])
+        share = joined.share * weight
+        try:
+            for gradient in (
+                across.peek(self.params).values() if has_outside_gradients else ()
+            ):  # they join this micro-batch
+                gradient.detach().mul_(devices.move(share, gradient.device)) if weight else gradient.detach().zero_()
+            scaled = scaled * devices.move(share, scaled.device)
+            window.joined = across.backward_and_send(scaled, lambda root: self._differentiate(root, weight), joined)
+            self.window = window
+        except BaseException:
+            if self.window is not window:
+                self.drop_failed_backward()
+            raise
+
+    def gather(self, alone: bool) -> None:
+        """Brings all that the window has into its sums, and under DDP or FSDP2 on into `.grad`."""
+        window = self.window
+        if self._replicas:
+            self._replicas.mend()
+        # `apply_gradients` leaves `.grad` alone. In an empty window, the step reads it in place.
+        if (
+            not window.has_only_pairs
+            and (alone or window.count)
+            and self.ownership.meet(drops_foreign=bool(window.count))
+        ):
+            if not (window.count or (self._replicas and self._replicas.peek(self.params))):
+                return
+            with Uninterrupted():
+                self._fold(1.0)
+                window.add(None, 1.0)
+        if across := self._replicas:
+            try:
+                with devices.outside_autograd():
+                    send = functools.partial(across.send, window.tally(), self.params, self.sums.totals)
+                    window.joined = self.ownership.during(send)
+            except BaseException:
+                self.drop_failed_backward()  # the sums still have all of it
+                raise
+
+    def source(self) -> tuple[Given, float]:
+        """The step's gradients, or None for those in `.grad`, and the weight that they are sums over."""
+        window = self.window
+        if window.joined is not None or not window.count or (window.held and not self.sums.totals):
+            return window.kept, 1.0
+        return self.sums.totals, window.weight
+
+    def keep_for_another_try(self) -> None:
+        """After a step that raised. Other ranks may have made theirs, so this one must not need to send again."""
+        window = self.window
+        if window.held is not None:
+            self.watch()
+        elif window.joined is not None and window.kept is None:
+            window.kept = self.local_gradients.find(self.params)
+            self.clear_gradients()
+
+
+def is_trained(param: torch.Tensor) -> bool:
+    return param.requires_grad and not torch.nn.parameter.is_lazy(param)

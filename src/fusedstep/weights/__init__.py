@@ -1,0 +1,1 @@
+"""The weights in other forms: master weights, the EMA, prediction and export."""
