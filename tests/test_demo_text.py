@@ -71,6 +71,13 @@ def test_a_huge_file_is_cut_and_the_note_says_so(tmp_path, monkeypatch):
     assert (content[:-1], note) == ("a" * (2**20 - 1), "the first 1 MiB, UTF-8")
 
 
+def test_zeros_are_refused_without_a_search_for_an_encoding(tmp_path, monkeypatch):
+    monkeypatch.setattr("charset_normalizer.from_bytes", lambda *_, **__: pytest.fail("it takes 0.2 s a MiB"))
+    (tmp_path / "text").write_bytes(WESTERN.encode() + bytes(2**20))
+    with pytest.raises(ValueError, match="full of zero bytes"):
+        text.read(tmp_path / "text")
+
+
 @pytest.mark.parametrize(
     "data",
     [

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fusedstep as fs
-from fusedstep.cli import main, plot
+from fusedstep.cli import log_file, main, plot
 
 pytest.importorskip("matplotlib")
 pytestmark = pytest.mark.filterwarnings("error", "ignore:fusedstep skipped an update")
@@ -75,3 +75,55 @@ def test_bad_input_gets_one_line(log, tmp_path, capsys, monkeypatch):
         assert main(["plot", *map(str, arguments)]) == 1
         [line] = capsys.readouterr().err.splitlines()
         assert words in line
+
+
+def write(path, *records):
+    usual = {"step": 1, "applied": True, "grad_norm": 1.0, "lr": [1e-3], "loss": 1.0}
+    path.write_text("".join(f"{json.dumps(usual | record)}\n" for record in records))
+    return path
+
+
+def test_a_step_may_be_spelt_as_a_float_and_a_refusal_says_why(tmp_path, capsys):
+    assert [record.step for record in plot.read(write(tmp_path / "a", {"step": 1.0}, {"step": 2e0}))] == [1, 2]
+    assert main(["plot", str(write(tmp_path / "b", {"step": 1.5}))]) == 1
+    assert "line 1 is no record of a step (invalid step: 1.5" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("sizes", [(1e-320, 1e308), (5e-324, 5e-324), (1e308, 1e308), (-1e308, 0)])
+def test_extreme_numbers_are_drawn(tmp_path, sizes):
+    records = [
+        {"step": step, "loss": x, "lr": [x], "grad_norm": x, "tensors": {"w": {"grad_norm": x}}}
+        for step, x in enumerate(sizes, 1)
+    ]
+    assert main(["plot", str(write(tmp_path / "log", *records))]) == 0
+
+
+def test_a_figure_does_not_grow_with_the_tensors_groups_or_reasons(tmp_path):
+    tensors = {f"expert{k}": {"grad_norm": 7.0 if k == 44_999 else 1.0} for k in range(45_000)}
+    skips = [{"applied": False, "reason": f"reason{k}"} for k in range(50)]
+    log = write(tmp_path / "log", {"tensors": tensors, "lr": [1.0] * 5000}, *skips, {"step": 5000})
+    loss, rate, _, norms, _ = plot.draw(plot.read(log), "title").axes
+    grid = norms.images[0].get_array()
+    assert grid.shape == (1000, 1000) and grid[:, 0].tolist() == [1] * 999 + [7]
+    assert len(rate.lines) == 100
+    assert loss.get_legend().get_texts()[-1].get_text() == "skipped: other (42)"
+
+
+@pytest.mark.parametrize(
+    ("size", "words"), [(2**31, "line 1 of .* longer than the limit, 16 MiB"), (2**35, "larger than 16 GiB")]
+)
+def test_a_huge_file_of_zeros_is_refused(tmp_path, size, words):
+    with (tmp_path / "log").open("wb") as file:
+        file.truncate(size)
+    with pytest.raises(ValueError, match=words):
+        plot.read(tmp_path / "log")
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"), [("LINES", "over 1 lines"), ("DAMAGED", "damaged lines: line 2 is not"), ("TENSORS", "tensors")]
+)
+def test_the_other_limits(log, monkeypatch, limit, words):
+    log.write_text(log.read_text().replace("\n", "\nx\n"))
+    monkeypatch.setattr(log_file, f"_MOST_{limit}", 1)
+    with pytest.raises(ValueError, match=words):
+        plot.read(log)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import json
 import math
 import sys
 import warnings
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fusedstep.cli import log_file
+from fusedstep.cli.log_file import Record
 from fusedstep.util import text
 
 if TYPE_CHECKING:
@@ -21,23 +22,15 @@ if TYPE_CHECKING:
 
 _KINDS = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
 _MOST_LABELS = 40
-_MOST_COLUMNS = 1000  # of the map of tensors; each shows the largest norm among its steps
+_MOST_CELLS = 1000  # along a side of the map of tensors; a cell shows the largest norm among its steps and tensors
+_MOST_RATES = 100  # of more groups, this many are drawn, evenly spaced
 _LONGEST_NAME = 48
-_LARGEST = 1e100  # an axis overflows near the end of float64's range
+_MOST_REASONS = 8  # for skips, in the legend
 _LINE, _SKIPS = "#2a7ab0", {"nonfinite": "#d1495b", "spike": "#e69f00"}
 
 
-class Record(NamedTuple):
-    step: int
-    skip: str | None  # its reason
-    loss: float
-    rates: tuple[float, ...]
-    grad_norm: float
-    names: tuple[str, ...]  # of the tensors that have statistics
-    norms: np.ndarray  # of their gradients
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"A log may have {log_file.LIMITS}."
     parser.add_argument("log", type=Path, metavar="LOG", help="a file that fusedstep.loggers.JsonLines wrote")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="a PNG, SVG or PDF (default: LOG as .png)")
 
@@ -61,51 +54,7 @@ def _note(message: str) -> None:
 
 
 def read(path: Path) -> list[Record]:
-    """Where a resumed run has logged steps again, the later records stand."""
-    records: list[Record] = []
-    damaged: list[str] = []
-    names: dict[tuple[str, ...], tuple[str, ...]] = {}  # so that the records share them
-    replaced = 0
-    try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            for number, line in enumerate(file, 1):
-                try:
-                    record = _record(json.loads(line))
-                except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
-                    damaged += [str(number)] if line.strip() else []
-                    continue
-                while records and records[-1].step >= record.step + (record.skip is not None):
-                    replaced += bool(records.pop())
-                records.append(record._replace(names=names.setdefault(record.names, record.names)))
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    if not records:
-        raise ValueError(f"{path} has no record of a step: it should be a file that fusedstep.loggers.JsonLines wrote")
-    if damaged:
-        _note(f"passed over damaged line{'s' * (len(damaged) > 1)} {text.listed(damaged, 10)}")
-    if replaced:
-        _note(f"the log goes back to an earlier step, so later records replace {replaced:,} of the earlier ones")
-    return records
-
-
-def _record(fields: Any) -> Record:
-    if type(step := fields["step"]) is not int or not 0 <= step < 2**53:
-        raise ValueError("not a step")
-    tensors = fields.get("tensors") or {}
-    return Record(
-        step,
-        None if fields["applied"] else str(fields.get("reason")),
-        _number(fields.get("loss")),
-        tuple(map(_number, fields["lr"])),
-        _number(fields["grad_norm"]),
-        tuple(tensors),
-        np.array([_number(stats["grad_norm"]) for stats in tensors.values()]),
-    )
-
-
-def _number(value: Any) -> float:
-    number = math.nan if value is None else float(value)
-    return max(min(number, _LARGEST), -_LARGEST) if math.isfinite(number) else math.nan
+    return log_file.read(path, _note)
 
 
 def _save(records: list[Record], log: Path, output: Path) -> None:
@@ -139,7 +88,8 @@ def draw(records: list[Record], title: str) -> Figure:
 
     loss, rate, norm = panels[:3]
     loss.plot(steps, [record.loss for record in updates], color=_LINE, **style)
-    for group in range(max((len(record.rates) for record in updates), default=0)):
+    groups = max((len(record.rates) for record in updates), default=1)
+    for group in range(0, groups, groups // (_MOST_RATES + 1) + 1):
         rate.plot(steps, [r.rates[group] if group < len(r.rates) else math.nan for r in updates], color=_LINE, **style)
     norm.plot(steps, [record.grad_norm for record in updates], color=_LINE, **style)
     if any(record.grad_norm > 0 for record in updates):
@@ -157,8 +107,13 @@ def draw(records: list[Record], title: str) -> Figure:
 
 def _mark_skips(records: list[Record], loss: Axes, norm: Axes) -> None:
     """A skip lies between two updates."""
-    for reason in dict.fromkeys(record.skip for record in records if record.skip is not None):
-        skips, colour = [record for record in records if record.skip == reason], _SKIPS.get(reason, "grey")
+    by_reason: dict[str, list[Record]] = {}
+    for record in records:
+        if record.skip is not None:
+            has_room = record.skip in by_reason or len(by_reason) < _MOST_REASONS
+            by_reason.setdefault(record.skip if has_room else "other", []).append(record)
+    for reason, skips in by_reason.items():
+        colour = _SKIPS.get(reason, "grey")
         places, label = [record.step + 0.5 for record in skips], f"skipped: {_label(reason)} ({len(skips):,})"
         for axes in (loss, norm):
             axes.vlines(places, 0, 1, transform=axes.get_xaxis_transform(), color=colour, linewidth=0.8, label=label)
@@ -172,12 +127,14 @@ def _map_tensors(records: list[Record], rows: dict[str, int], figure: Figure, ax
     from matplotlib.colors import LogNorm
 
     first, span = records[0].step, records[-1].step - records[0].step + 1
-    columns = min(span, _MOST_COLUMNS)
-    grid = np.full((len(rows), columns), math.nan)
-    places = {names: [rows[name] for name in names] for names in {record.names for record in records}}
+    height, width = min(len(rows), _MOST_CELLS), min(span, _MOST_CELLS)
+    grid = np.full((height, width), math.nan)
+    places = {
+        names: np.array([rows[name] * height // len(rows) for name in names], dtype=np.intp)
+        for names in {record.names for record in records}
+    }
     for record in records:
-        cells = places[record.names], (record.step - first) * columns // span
-        grid[cells] = np.fmax(grid[cells], record.norms)
+        np.fmax.at(grid[:, (record.step - first) * width // span], places[record.names], record.norms)
     shown = np.ma.masked_where(~(grid > 0), grid)
     scale = LogNorm() if shown.count() else LogNorm(0.1, 1)
     extent = first - 0.5, first + span - 0.5, len(rows) - 0.5, -0.5

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 import unicodedata
+from itertools import islice
 from pathlib import Path
 
 import charset_normalizer
@@ -27,9 +28,13 @@ def read(path: Path) -> tuple[str, str]:
     for magic, kind in _PACKED.items():
         if data.startswith(magic):
             raise ValueError(f"{path} is not a text file: it is {kind}")
+    # Eight zero bytes hold a NUL in any encoding. The search for an encoding is slowest on such data, so it is spared.
+    if data.count(bytes(8)) > max(len(data) / 50, 2):
+        raise ValueError(f"{path} is not a text file: it is full of zero bytes")
     encoding = _encoding(data)
     text = data.decode(encoding, errors="replace").replace(_MARK, "")  # joined files have marks in the middle
-    if len(_NOT_TEXT.findall(text)) > max(len(text) / 50, 2):
+    most = max(len(text) // 50, 2)
+    if next(islice(_NOT_TEXT.finditer(text), most, None), None) is not None:
         raise ValueError(f"{path} is not a text file: no encoding reads it as text")
     text = unicodedata.normalize("NFC", re.sub("\r+\n|\r", "\n", text))
     return text, f"the first {LIMIT // 2**20} MiB, {encoding}" if has_more else encoding
