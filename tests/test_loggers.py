@@ -386,6 +386,28 @@ def test_metrics_are_a_flat_dict_of_floats():
         assert all(type(value) is float and not math.isinf(value) for value in metrics.values())
 
 
+def test_a_skips_portable_metrics_overwrite_nothing_of_the_last_update():
+    run = Run()
+    update, skip = run.step(epoch=1).metrics(portable=True), run.step(math.inf, epoch=2).metrics(portable=True)
+    assert update.keys() & skip.keys() == {"skipped"}
+    assert (update["loss"], update["lr"], update["extras/epoch"]) == (50, 0.1, 1)
+    assert update["grad_norm"] == update["tensor_grad_norm/w"] == pytest.approx(5)
+    assert skip["skipped"] == 1 and math.isnan(skip["skipped_step/grad_norm"])
+
+
+def test_portable_keys_can_be_files(tmp_path):
+    names = ["w", "w", "w/x", "w_x", "w (x)", "..", "", "天" * 300, "天" * 301, "\udce9"]
+    params = [torch.ones(1, requires_grad=True) for _ in names]
+    optimizer = fs.SGD([{"params": [pair]} for pair in zip(names, params, strict=True)], stats=True)
+    report = fs.Stepper(optimizer).optimize(sum(params).sum(), extras={"a": 1, "a/b": 2, "c": {"d": 3}})
+    metrics = report.metrics(portable=True)
+    assert sorted(metrics.values()) == sorted(report.metrics().values())
+    for key in metrics:
+        assert re.fullmatch(r"[\w.-]{1,250}(/\w[\w.-]*)?", key) and len(key) <= 250
+        (tmp_path / key).parent.mkdir(exist_ok=True)
+        (tmp_path / key).touch(exist_ok=False)
+
+
 def test_tensorboard_is_imported_late_and_nothing_needs_closing(tmp_path):
     program = """
 import os, sys, fusedstep as fs

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
-from fusedstep.diagnose.metrics import scalars
+from fusedstep.diagnose.metrics import portable_scalars, scalars
 
 Reason: TypeAlias = Literal["nonfinite", "spike", "no gradients"]
 
@@ -60,9 +60,13 @@ class StepReport:
     suspects: tuple[str, ...] = field(default_factory=tuple)  # tensors' names, the likeliest cause first
     cause: str = field(default_factory=str)  # the reason and the first suspects, in a few words
 
-    def metrics(self) -> dict[str, float]:
-        """The report's numbers as trackers take them: a flat dict of floats, in which an infinity is NaN."""
-        return {key: value if math.isfinite(value) else math.nan for key, value in scalars(self).items()}
+    def metrics(self, *, portable: bool = False) -> dict[str, float]:
+        """The report's numbers as trackers take them: a flat dict of floats, in which an infinity is NaN.
+
+        With `portable`, MLflow accepts every key, and a skip has keys of its own, so that it overwrites no update.
+        """
+        figures = portable_scalars(self) if portable else scalars(self)
+        return {key: value if math.isfinite(value) else math.nan for key, value in figures.items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"suspects": (), "cause": ""} | state)  # the first release saved neither

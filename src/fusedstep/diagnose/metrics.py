@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
+import re
 import sys
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
     from fusedstep.report import StepReport
 
 _MOST_ELEMENTS = 1000
+_LONGEST_NAME = 200  # MLflow takes keys of 250 characters, and a file's name has at most 255 bytes
+# MLflow's file store makes a file of "lr" and a folder of "lr/group1", so no section may have the name of a figure.
+_SECTIONS = {"lr": "group_lr", "grad_norm": "tensor_grad_norm"}
 
 
 def plain(value: object, within: tuple[int, ...] = ()) -> Any:
@@ -62,6 +67,27 @@ def scalars(report: StepReport) -> dict[str, float]:
     for name, stats in report.tensors.items():
         figures |= {f"{norm}/{name}": value for norm, value in vars(stats).items()}
     return {key: _float(value) for key, value in figures.items() if isinstance(value, int | float)}
+
+
+def portable_scalars(report: StepReport) -> dict[str, float]:
+    """The same numbers, each under a name or under "section/name", in characters that every tracker takes."""
+    figures: dict[str, float] = {}
+    for key, value in scalars(report).items():
+        section, slash, name = key.partition("/")
+        if not report.applied and key != "skipped":  # a skip has the step number of the last update
+            key = f"skipped_step/{_portable_name(key)}"
+        elif slash:
+            key = f"{_SECTIONS.get(section, section)}/{_portable_name(name)}"
+        figures[key] = value
+    return figures
+
+
+def _portable_name(name: str) -> str:
+    """A name that has to change ends in a checksum of what it was, so that two names do not become one."""
+    if re.fullmatch(r"\w([\w.-]*\w)?", name) and len(name.encode()) <= _LONGEST_NAME:
+        return name
+    readable = "_".join(re.findall(r"\w[\w.-]*", name)).encode()[:_LONGEST_NAME].decode(errors="ignore")
+    return f"{readable}_{zlib.crc32(name.encode(errors='backslashreplace')):08x}"
 
 
 def _flat(key: str, value: object) -> Iterator[tuple[str, object]]:
