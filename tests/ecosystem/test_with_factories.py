@@ -60,6 +60,19 @@ def test_timm_builds_every_class(timm, vit):
         timm.optim.create_optimizer_v2(vit, "fsrprop", weight_decay=0.1)
 
 
+def test_timms_registry_holds_classes_that_take_a_lone_tensor(timm):
+    for name in register_with_timm():
+        cls, weight = timm.optim.get_optimizer_class(name, bind_defaults=False), torch.ones(4, 4, requires_grad=True)
+        assert issubclass(cls, torch.optim.Optimizer)
+        [group] = cls([{"params": weight}], 0.25).param_groups
+        assert group["lr"] == 0.25 and len(group["params"]) == 1 and group["params"][0] is weight
+
+
+def test_timms_one_eps_suits_adafactor(timm, vit):
+    register_with_timm()
+    assert timm.optim.create_optimizer_v2(vit, "fsadafactor", eps=1e-6).defaults["eps"] == (1e-6, 1e-3)
+
+
 def test_timms_muon_leaves_vectors_and_fallbacks_to_adamw(timm, vit):
     register_with_timm()
     optimizer = timm.optim.create_optimizer_v2(vit, "fsmuon", 0.01, layer_decay=0.5, fallback_list=["head.*"])

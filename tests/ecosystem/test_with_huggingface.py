@@ -194,13 +194,80 @@ def test_a_spec_beside_a_ready_optimizer_warns(build):
         build(optimizer=adamw(), optim_args="state_format=int8").create_optimizer()
 
 
-def test_muon_is_routed_and_resumes(build, tmp_path):
-    def deeper():
-        torch.manual_seed(0)
-        model = Net()
-        model.first = torch.nn.Sequential(model.first, torch.nn.Tanh(), torch.nn.Linear(8, 8))
-        return model
+def deeper():
+    torch.manual_seed(0)
+    model = Net()
+    model.first = torch.nn.Sequential(model.first, torch.nn.Tanh(), torch.nn.Linear(8, 8))
+    return model
 
+
+def options_by_name(trainer, *keys):
+    groups = {id(param): group for group in trainer.create_optimizer().param_groups for param in group["params"]}
+    named = [(name, groups[id(param)]) for name, param in trainer.model.named_parameters() if id(param) in groups]
+    return {name: tuple(map(group.get, keys)) for name, group in named}
+
+
+@pytest.mark.parametrize("key", ["params", "optimizer_dict"])
+def test_muon_keeps_a_subclasss_groups(build, key):
+    class Grouped(transformers.Trainer):
+        def get_optimizer_cls_and_kwargs(self, args, model=None):
+            cls, keywords = super().get_optimizer_cls_and_kwargs(args, model)
+            hidden = {"params": model.first[2].parameters(), "weight_decay": 0.3, "eps": 1e-3}
+            return cls, keywords | {key: [hidden, {"params": model.second.weight, "lr": 0.5}]}
+
+    trainer = build(type("Mine", (FusedTrainer, Grouped), {}), model=deeper(), optim_args="muon", weight_decay=0.1)
+    found = options_by_name(trainer, "use_muon", "lr", "weight_decay")
+    assert found == {
+        "first.2.weight": (True, LR, 0.3),
+        "first.2.bias": (False, LR, 0.3),
+        "second.weight": (False, 0.5, 0.1),
+    }
+    eps = options_by_name(trainer, "eps")
+    assert eps["first.2.bias"] == (1e-3,) != eps["first.2.weight"]
+    assert all(param.requires_grad for param in trainer.model.parameters())
+
+
+def test_muon_decays_what_a_subclass_says(build):
+    mine = type("Mine", (FusedTrainer,), {"get_decay_parameter_names": lambda self, model: ["second.bias"]})
+    found = options_by_name(build(mine, model=deeper(), optim_args="muon", weight_decay=0.1), "weight_decay")
+    assert len(found) == 6 and [name for name, (decay,) in found.items() if decay] == ["second.bias"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ("muon,beta2=0.99", "turns on NorMuon.*adamw.beta2"),
+        ("muon,eps=1e-6", "Newton-Schulz.*adamw.eps"),
+        ("prodigy", "at 0.05 it will barely move"),
+        ("adafactor", "moves far less than transformers'"),
+    ],
+)
+def test_a_spec_that_is_not_what_it_seems_warns(build, spec, words):
+    with pytest.warns(UserWarning, match=words):
+        build(model=deeper(), optim_args=spec).create_optimizer()
+
+
+def test_prodigy_takes_a_rate_of_one_for_the_default_and_logs_its_estimate(build):
+    trainer = build(optim_args="prodigy", learning_rate=transformers.TrainingArguments.learning_rate)
+    trainer.train()
+    assert logged(trainer, "learning_rate")[0] == 1
+    assert logged(trainer, "d")[-1] == trainer.optimizer.param_groups[0]["d"] > 1e-6
+
+
+@pytest.mark.parametrize("save_only_model", [False, True])
+def test_the_average_is_saved_as_a_model(build, tmp_path, save_only_model):
+    from safetensors.torch import load_file
+
+    trainer = build(optim_args="ema=0.9", save_only_model=save_only_model)
+    trainer.train()
+    trainer.save_model()
+    for folder, averaged in (("", False), ("ema", True)):
+        expected = trainer.optimizer.optimizer.export(trainer.model, averaged=averaged)
+        torch.testing.assert_close(load_file(tmp_path / folder / "model.safetensors"), dict(expected), rtol=0, atol=0)
+    assert (tmp_path / "checkpoint-3" / "ema").exists() == save_only_model
+
+
+def test_muon_is_routed_and_resumes(build, tmp_path):
     whole, resumed = (build(model=deeper(), optim_args="muon") for _ in range(2))
     whole.train()
     assert [name for name, kind in whole.optimizer.optimizer.routing.items() if kind == "muon"] == ["first.2.weight"]

@@ -14,6 +14,7 @@ from toy_regression import (
     by_norm,
     decay,
     oracle,
+    rows,
     schedule_free,
     weights,
 )
@@ -256,6 +257,65 @@ def test_schedule_free_is_validated_saved_and_left_at_its_average(tmp_path):
     assert_reaches(saved, weights(schedule_free(3)))
     fit(resumed, batches()[3:], tmp_path / "step=3.ckpt", max_epochs=2, max_steps=STEPS)
     assert weights(resumed).equal(weights(whole))
+
+
+def test_the_ema_callback_saves_its_average_of_a_schedule_free_run(tmp_path):
+    def train(data, **options):
+        module, ema = ScheduleFree(), pl.callbacks.EMAWeightAveraging(decay=0.9)
+        saver = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
+        fit(module, data, callbacks=[ema, saver], enable_checkpointing=True, limit_val_batches=0, **options)
+        assert weights(module).equal(weights(ema._average_model))
+        return module
+
+    whole, saved = train(batches()), ScheduleFree()
+    checkpoint = torch.load(tmp_path / f"step={STEPS}.ckpt", weights_only=True)
+    saved.load_state_dict(checkpoint["state_dict"])
+    assert weights(saved).equal(weights(whole))
+    saved.load_state_dict(checkpoint["current_model_state"])
+    assert_reaches(saved, weights(schedule_free(STEPS)))
+    resumed = train(batches()[3:], checkpoint=tmp_path / "step=3.ckpt", max_epochs=2, max_steps=STEPS)
+    assert weights(resumed).equal(weights(whole))
+
+
+@pytest.mark.parametrize("has_batch_norm", [False, True])
+def test_a_schedule_free_run_ends_on_the_swa_callbacks_average(has_batch_norm):
+    module, swa = ScheduleFree(), pl.callbacks.StochasticWeightAveraging(LR, swa_epoch_start=2, device="cpu")
+    if has_batch_norm:
+        module.net.first = torch.nn.Sequential(module.net.first, torch.nn.BatchNorm1d(8))
+    fit(module, callbacks=[swa], max_epochs=4, limit_val_batches=0)
+    assert_reaches(module, weights(swa._average_model))
+    if has_batch_norm:
+        linear, norm = module.net.first
+        torch.testing.assert_close(norm.running_mean, linear(torch.cat([batch["x"] for batch in batches()])).mean(0))
+
+
+@pytest.mark.parametrize("cls", [fs.AdamW, fs.AdamWScheduleFree])
+def test_the_rate_finder_leaves_no_trace(tmp_path, cls):
+    tuned, untuned = Fused(cls), Fused(cls)
+    options = {"max_epochs": 1, "gradient_clip_val": LIMIT, "enable_checkpointing": False}
+    trainer = pl.Trainer(default_root_dir=tmp_path, **options, **QUIET)
+    loader = torch.utils.data.DataLoader(batches(), batch_size=None)
+    found = pl.tuner.Tuner(trainer).lr_find(tuned, loader, num_training=5, early_stop_threshold=None, update_attr=False)
+    assert len(found.results["lr"]) == 5
+    trainer.fit(tuned, loader)
+    fit(untuned, **options)
+    assert weights(tuned).equal(weights(untuned))
+
+
+def test_the_batch_size_finder_runs(tmp_path):
+    class Sized(Fused):
+        batch_size = 2
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(rows(batches()), self.batch_size)
+
+    trainer = pl.Trainer(default_root_dir=tmp_path, max_epochs=1, gradient_clip_val=LIMIT, **QUIET)
+    assert pl.tuner.Tuner(trainer).scale_batch_size(Sized(), max_trials=2) > 2
+
+
+def test_prodigys_estimate_is_logged():
+    module = Fused(fs.Prodigy)
+    assert fit(module).optimizers[0].param_groups[0]["d"] == pytest.approx(module.logged("d")[-1])
 
 
 def test_the_mixin_serves_pytorch_lightning_too():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -10,17 +9,18 @@ import torch
 from transformers import TrainingArguments
 
 from fusedstep import spec
+from fusedstep.integrations import advice, groups
 from fusedstep.optimizer import Keywords, Optimizer
 from fusedstep.rules.adagrad import Adagrad
 from fusedstep.rules.adam import Adam, AdamW
 from fusedstep.rules.adamax import Adamax
 from fusedstep.rules.muon import Muon
 from fusedstep.rules.nadam import NAdam
+from fusedstep.rules.prodigy import Prodigy
 from fusedstep.rules.radam import RAdam
 from fusedstep.rules.rmsprop import RMSprop
 from fusedstep.rules.schedule_free import AdamWScheduleFree
 from fusedstep.rules.sgd import SGD
-from fusedstep.state.names import unwrapped
 
 Choice: TypeAlias = tuple[Any, dict[str, Any]]
 """A class and its keywords, as Trainer takes them."""
@@ -31,7 +31,7 @@ COUNTERPARTS: dict[Any, type[Optimizer]] = {
     torch.optim.Adagrad: Adagrad,
     torch.optim.RMSprop: RMSprop,
 }
-GROUP_KEYS = ("params", "optimizer_dict")  # under which a subclass of Trainer hands over groups of its own
+GROUP_KEYS = ("params", "model", "optimizer_dict")  # under which a subclass of Trainer hands over groups of its own
 _ADAMS = (Adam, Adamax, NAdam, RAdam, AdamWScheduleFree)
 _USUAL_ADAM = {
     "betas": (TrainingArguments.adam_beta1, TrainingArguments.adam_beta2),
@@ -50,9 +50,9 @@ def have_a_spec(args: TrainingArguments) -> bool:
     """Whether `optim_args` is meant for fusedstep. Another library's optimizer reads it in its own way."""
     if not args.optim_args:
         return False
-    if args.optim in _BY_OPTIM or _has_name(args):
+    if args.optim in _BY_OPTIM or advice.has_name(args.optim_args):
         return True
-    keys = {item.partition("=")[0].strip().lower() for item in args.optim_args.split(",")}
+    keys = advice.keys_in(args.optim_args)
     if ours := sorted(keys & Keywords.__annotations__.keys()):
         optim = getattr(args.optim, "value", args.optim)
         raise ValueError(
@@ -60,11 +60,6 @@ def have_a_spec(args: TrainingArguments) -> bool:
             "begin optim_args with the name of a rule, such as 'adamw,'"
         )
     return False
-
-
-def _has_name(args: TrainingArguments) -> bool:
-    first = (args.optim_args or "").partition(",")[0]
-    return bool(first.strip()) and "=" not in first
 
 
 def resolve(args: TrainingArguments, given: Choice | None, inherited: Mapping[str, Any] = {}) -> Choice:
@@ -77,7 +72,7 @@ def resolve(args: TrainingArguments, given: Choice | None, inherited: Mapping[st
     if not args.optim_args:
         return cls, fallbacks(cls)
     try:
-        if not _has_name(args):
+        if not advice.has_name(args.optim_args):
             return spec.read(f"{cls.__name__},{args.optim_args}", {}, fallbacks, cls)
         named, options = spec.read(args.optim_args, {}, fallbacks)
         if given is not None and not issubclass(cls, named):
@@ -94,29 +89,28 @@ def _defaults(args: TrainingArguments, cls: type[Optimizer]) -> dict[str, Any]:
     if issubclass(cls, Muon):
         chosen = {key: value for key, value in adam.items() if value != _USUAL_ADAM[key]}
         return defaults | {"weight_decay": args.weight_decay, "adamw": chosen}
+    if issubclass(cls, Prodigy) and args.learning_rate == type(args).learning_rate:
+        return {}  # the default rate is nobody's choice, and Prodigy's own is 1
     return defaults | adam if issubclass(cls, _ADAMS) else defaults
 
 
-def for_trainer(choice: Choice) -> Choice:
-    """Muon sorts the parameters itself, so it needs the model, which Trainer gives only to a factory."""
-    cls, keywords = choice
+def choose(args: TrainingArguments, given: Choice | None, inherited: Mapping[str, Any] = {}) -> Choice:
+    """As `resolve`, in the form that Trainer builds an optimizer from."""
+    cls, keywords = resolve(args, given, inherited)
+    keys = advice.keys_in(args.optim_args or "")
+    if given is not None and "lr" in given[1]:
+        keys.add("lr")
+    advice.warn(cls, keywords, keys)
     if not issubclass(cls, Muon):
-        return choice
+        return cls, keywords
 
+    def build(model: torch.nn.Module, **options: Any) -> Optimizer:
+        own = [group for key in GROUP_KEYS if key in options for group in groups.listed(options.pop(key))]
+        optimizer: Optimizer = groups.routed(cls, model, own, options) if own else cls.for_model(model, **options)
+        return optimizer
+
+    # Muon sorts the parameters itself, so it needs the model, which Trainer gives only to a factory.
     def factory() -> Callable[..., Optimizer]:
-        return lambda model, **options: _routed(cls, model, options)
+        return build
 
     return factory, keywords
-
-
-def _routed(cls: Any, model: torch.nn.Module, options: dict[str, Any]) -> Optimizer:
-    """The trainer's own groups may have rates of their own, and weights from outside the model, such as a loss's."""
-    groups = [group for key in GROUP_KEYS for group in options.pop(key, ())]
-    names = {id(param): unwrapped(name) for name, param in model.named_parameters()}
-    rated = [(names.get(id(param)), group["lr"]) for group in groups if "lr" in group for param in group["params"]]
-    overrides = {glob.escape(name): {"lr": rate} for name, rate in rated if name is not None}
-    optimizer: Optimizer = cls.for_model(model, **options | {"overrides": overrides | options.get("overrides", {})})
-    for g, group in enumerate(groups):
-        if others := [(f"group{g}.{k}", param) for k, param in enumerate(group["params"]) if id(param) not in names]:
-            optimizer.add_param_group(options["adamw"] | group | {"params": others, "use_muon": False})
-    return optimizer

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 
 from fusedstep import clip
 from fusedstep.integrations.link import Link, set_mode, unwrap
-from fusedstep.optimizer import Optimizer
+from fusedstep.optimizer import Optimizer, engine_of
 
 try:
     import accelerate  # type: ignore[import-untyped]  # noqa: F401 (Trainer cannot run without it)
@@ -24,6 +25,7 @@ except ImportError as error:
 from fusedstep.integrations import arguments
 
 _DEFAULT_LIMIT = TrainingArguments.max_grad_norm
+_AVERAGE_FOLDER = "ema"
 
 
 class _Monitor(TrainerCallback):
@@ -94,10 +96,23 @@ class _Choose:
         usual, theirs = Trainer.get_optimizer_cls_and_kwargs(plain, model)[1], choose(plain, model)[1]
         groups = {key: theirs.pop(key) for key in arguments.GROUP_KEYS if key in theirs}
         added = {key: value for key, value in theirs.items() if key not in usual or usual[key] != value}
-        cls, keywords = arguments.for_trainer(arguments.resolve(args, given, {} if given else added))
+        cls, keywords = arguments.choose(args, given, {} if given else added)
         if isinstance(trainer, FusedTrainer):
             trainer._fused_has_chosen = True
+            if not groups and not isinstance(cls, type):  # Trainer hands its own groups to a class, not to a factory
+                groups = _groups_by_decay(trainer, trainer.model if model is None else model)
         return cls, keywords if keywords.keys() & arguments.GROUP_KEYS else groups | keywords
+
+
+def _groups_by_decay(trainer: Trainer, model: Any) -> dict[str, Any]:
+    """Trainer's two groups, as a keyword, if a subclass has its own idea of which parameters decay."""
+    if type(trainer).get_decay_parameter_names is Trainer.get_decay_parameter_names:
+        return {}
+    names = set(trainer.get_decay_parameter_names(model))
+    decayed = [param for name, param in model.named_parameters() if name in names and param.requires_grad]
+    others = [param for name, param in model.named_parameters() if name not in names and param.requires_grad]
+    decay = trainer.args.weight_decay
+    return {"params": [{"params": decayed, "weight_decay": decay}, {"params": others, "weight_decay": 0.0}]}
 
 
 class FusedTrainer(Trainer):
@@ -138,15 +153,22 @@ class FusedTrainer(Trainer):
                 self._fused_choice, self._fused_has_chosen = given, False
                 chosen = self.get_optimizer_cls_and_kwargs(self.args, self.model if model is None else model)
                 if not self._fused_has_chosen:  # a subclass has not asked its bases
-                    chosen, self._fused_has_chosen = arguments.for_trainer(arguments.resolve(self.args, given)), True
+                    chosen, self._fused_has_chosen = arguments.choose(self.args, given), True
                 self.optimizer_cls_and_kwargs = chosen
             yield
         finally:
             self.optimizer_cls_and_kwargs, self.args.weight_decay, self._fused_choice = given, decay, None
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False, **kwargs: Any) -> None:
+        """With `ema`, it also saves the average in the subfolder "ema", unless the optimizer's state is saved there."""
         set_mode(self.optimizer, training=False)
-        super().save_model(*args, **kwargs)
+        super().save_model(output_dir, _internal_call=_internal_call, **kwargs)
+        optimizer = unwrap(self.optimizer)
+        has_average = optimizer is not None and engine_of(optimizer).settings.ema is not None
+        if optimizer is not None and has_average and (self.args.save_only_model or not _internal_call):
+            folder = os.path.join(output_dir or str(self.args.output_dir), _AVERAGE_FOLDER)
+            with optimizer.averaged(self.model):
+                super().save_model(folder, _internal_call=True, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_deepspeed_enabled or (self.is_fsdp_enabled and not self.accelerator.is_fsdp2):
@@ -170,7 +192,7 @@ class FusedTrainer(Trainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if (link := self._fused_monitor.link) and {"loss", "learning_rate"} <= logs.keys():
-            logs.update(grad_norm=link.grad_norm, **self._fused_monitor.saved)
+            logs.update(grad_norm=link.grad_norm, **self._fused_monitor.saved, **link.estimates())
             if link.lr is not None:
                 logs["learning_rate"] = link.lr  # with the optimizer's own schedule in it
         super().log(logs, start_time)

@@ -30,6 +30,11 @@ class _Monitor(Callback):
         self._unlogged: set[int] = set()
         self.clipped: set[Link] = set()  # asked to clip since their last step began
 
+    def setup(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        """Goes first, so that callbacks which average, swap or save weights find the mode switched already."""
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        trainer.callbacks = sorted(callbacks, key=lambda callback: callback is not self)  # type: ignore[attr-defined]
+
     def link(self, trainer: Trainer, optimizer: object) -> Link | None:
         """The optimizer's link. None for another library's optimizer."""
         ours, known = unwrap(optimizer), [unwrap(other) for other in trainer.optimizers]
@@ -49,6 +54,10 @@ class _Monitor(Callback):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         if (link := self.link(trainer, optimizer)) is None:
             return
+        if trainer.fit_loop._skip_backward and hasattr(link.optimizer, "train"):
+            # SWA's last epoch ends with a step on stale gradients, which would move the weights off its average.
+            optimizer.zero_grad()
+            set_mode(optimizer, training=True)
         self.read_steps()
         link.expect_step()
         # A request to clip holds for one step. Automatic optimization makes it after this hook, manual code before.
@@ -63,15 +72,21 @@ class _Monitor(Callback):
             suffix = f"/{place}" if len(trainer.optimizers) > 1 else ""
             pl_module.log(f"grad_norm{suffix}", self._links[place].grad_norm)
             pl_module.log(f"skipped_steps{suffix}", float(self._skips[place]))
+            for key, value in self._links[place].estimates().items():
+                pl_module.log(f"{key}{suffix}", value)
         self._unlogged.clear()
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if trainer.fit_loop._skip_backward:  # SWA's last epoch measures BatchNorm's statistics at its average
+            return
         for optimizer in trainer.optimizers:
             set_mode(optimizer, training=True)
 
     def on_validation_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         for optimizer in trainer.optimizers:
             set_mode(optimizer, training=False)
+
+    on_train_epoch_end = on_validation_start
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """No hook comes before Lightning collects the weights, so those of training are replaced here."""
@@ -108,6 +123,8 @@ class FusedStepMixin(LightningModule):
     `skipped_steps`. Another library's optimizer is left to Lightning.
     """
 
+    _fused_has_monitor = False
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if any(cls.__mro__.index(base) < cls.__mro__.index(FusedStepMixin) for base in _lightning_bases(cls)):
@@ -120,21 +137,28 @@ class FusedStepMixin(LightningModule):
             # A trainer takes only callbacks of its own package.
             package = importlib.import_module(_lightning_bases(type(self))[0].__module__.removesuffix(_MODULE))
             callbacks.append(type("FusedStepMonitor", (_Monitor, package.Callback), {})())
+        self._fused_has_monitor = True
         return callbacks
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
+        if self._fused_has_monitor and self._find_monitor() is None:  # the Tuner has set the callbacks aside
+            for optimizer in self.trainer.optimizers:
+                set_mode(optimizer, training=True)
+        return super().on_train_batch_start(batch, batch_idx)
 
     def clip_gradients(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         """Has the optimizer's next step clip. The gradients themselves are not changed."""
-        link = None if self.fabric else self._fused_monitor().link(self.trainer, optimizer)
-        if link is None:
+        monitor = None if self.fabric else self._fused_monitor()
+        if monitor is None or (link := monitor.link(self.trainer, optimizer)) is None:
             super().clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
             return
         limit = self.trainer.gradient_clip_val if gradient_clip_val is None else gradient_clip_val
         algorithm = (gradient_clip_algorithm or self.trainer.gradient_clip_algorithm or "norm").lower()
         kind = _ALGORITHMS[checks.choice("gradient_clip_algorithm", algorithm, _ALGORITHMS)]
         link.hand_over(kind(limit) if limit else None, f"gradient_clip_val={limit}")
-        self._fused_monitor().clipped.add(link)
+        monitor.clipped.add(link)
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any = None) -> None:
         """Steps the scheduler, unless it follows the optimizer step by step and the last step was skipped."""
@@ -142,8 +166,10 @@ class FusedStepMixin(LightningModule):
             config.scheduler is scheduler and config.interval == "step" and config.frequency == 1
             for config in self.trainer.lr_scheduler_configs
         )
-        link = self._fused_monitor().link(self.trainer, getattr(scheduler, "optimizer", None))
-        self._fused_monitor().read_steps()
+        link = None
+        if (monitor := self._fused_monitor()) is not None:
+            link = monitor.link(self.trainer, getattr(scheduler, "optimizer", None))
+            monitor.read_steps()
         if link is None or link.applied or not follows_steps:
             super().lr_scheduler_step(scheduler, metric)
 
@@ -151,8 +177,9 @@ class FusedStepMixin(LightningModule):
         callbacks = getattr(self._trainer, "callbacks", ())
         return next((callback for callback in callbacks if isinstance(callback, _Monitor)), None)
 
-    def _fused_monitor(self) -> _Monitor:
-        if (monitor := self._find_monitor()) is None:
+    def _fused_monitor(self) -> _Monitor | None:
+        """None while the Tuner has set the callbacks aside. Its trial steps are left to Lightning, and not counted."""
+        if (monitor := self._find_monitor()) is None and not self._fused_has_monitor:
             raise RuntimeError(
                 f"FusedStepMixin's callback is missing: {type(self).__name__}.configure_callbacks must also return "
                 "those of super().configure_callbacks()"

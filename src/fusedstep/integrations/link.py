@@ -9,6 +9,7 @@ import torch
 
 from fusedstep import clip
 from fusedstep.optimizer import Optimizer, engine_of
+from fusedstep.rules.prodigy import Prodigy
 
 
 def unwrap(optimizer: object) -> Optimizer | None:
@@ -56,6 +57,10 @@ class Link:
         if wanted not in (None, self._handed.clip):  # the engine plans anew for each new object
             self._handed = dataclasses.replace(self._own, clip=wanted)
         engine_of(self.optimizer).configure(self._own if wanted is None else self._handed)
+
+    def estimates(self) -> dict[str, float]:
+        """Prodigy's `d`, which is its real learning rate. Other rules have nothing to add to the logs."""
+        return {"d": float(self.optimizer.param_groups[0]["d"])} if isinstance(self.optimizer, Prodigy) else {}
 
     def expect_step(self) -> None:
         self._expected = True

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
 
 from fusedstep import spec
+from fusedstep.integrations.groups import listed, tensor_of
 from fusedstep.optimizer import Optimizer
+from fusedstep.rules.adafactor import Adafactor
 from fusedstep.rules.adam import Adam
 from fusedstep.rules.muon import Muon
 
@@ -34,7 +35,7 @@ def register_with_timm() -> list[str]:
         theirs = (default_registry.get_optimizer_info(name).defaults if name in known else None) or {}
         info = OptimInfo(
             name=names[-1],
-            opt_class=partial(_build, cls),
+            opt_class=_registered(cls),
             description=f"fusedstep.{cls.__name__}",
             has_eps="eps" in arguments,
             has_momentum="momentum" in arguments,
@@ -46,13 +47,26 @@ def register_with_timm() -> list[str]:
     return sorted(names)
 
 
+def _registered(cls: type[Optimizer]) -> type:
+    """timm's registry holds classes. This subclass takes timm's keywords, and makes an instance of `cls` itself."""
+
+    def build(_: type, params: Iterable[Any], *args: Any, **options: Any) -> torch.optim.Optimizer:
+        return _build(cls, params, **dict(zip(spec.arguments_of(cls), args, strict=False)), **options)
+
+    members: dict[str, Any] = {"__new__": build, "__doc__": cls.__doc__}
+    if cls is Muon:  # timm reads from the signature that it takes `betas`, which are for the AdamW groups
+        members["__init__"] = lambda self, params, lr=None, momentum=None, betas=None, eps=None, **keywords: None
+    return type(cls.__name__, (cls,), members)
+
+
 def _build(cls: Any, params: Iterable[Any], **options: Any) -> torch.optim.Optimizer:
-    groups = list(params)
-    groups = groups if groups and isinstance(groups[0], dict) else [{"params": groups}]
+    groups = listed(params)
     for key in {"weight_decay", "foreach"} - spec.arguments_of(cls).keys():  # timm passes these to every class
         if key == "weight_decay" and any(group.get(key) for group in (options, *groups)):
             raise ValueError(f"{cls.__name__} has no weight decay")
         options.pop(key, None)
+    if cls is Adafactor and isinstance(options.get("eps"), float):  # timm has one, and torch's form a pair
+        options["eps"] = options["eps"], spec.arguments_of(cls)["eps"][1]
     if cls is Muon:
         adamw: dict[str, Any] = {key: options.pop(key) for key in ("betas", "eps") if key in options}
         groups = [part for group in groups for part in _for_muon(group, adamw)]
@@ -70,7 +84,7 @@ def _for_muon(group: dict[str, Any], adamw: dict[str, Any]) -> list[dict[str, An
     matrices: list[Any] = []
     others: list[Any] = []
     for item in group["params"]:
-        shape = (item[1] if isinstance(item, tuple) else item).shape
+        shape = tensor_of(item).shape
         # A leading 1 marks a class token or a table of positions.
         is_matrix = len(shape) > 1 and shape[0] > 1 and shape[1:].numel() > 1 and not group.get("use_fallback")
         (matrices if is_matrix else others).append(item)
