@@ -1,4 +1,4 @@
-"""torch's private names stay in four modules, and still mean what those take them to mean.
+"""torch's private names stay in a few modules, and still mean what those take them to mean.
 
 `tests/distributed/` exercises those of DDP, FSDP2 and DTensor.
 """
@@ -12,7 +12,7 @@ import fusedstep as fs
 from fusedstep.compat import internals
 
 SOURCE = Path(fs.__file__).parent
-KEEPERS = {"compat/internals.py", "parallel/ddp.py", "parallel/reducer.py", "parallel/fsdp.py"}
+KEEPERS = {"compat/internals.py", "compat/modes.py", "parallel/ddp.py", "parallel/reducer.py", "parallel/fsdp.py"}
 NAMED_TUPLES = {"_fields", "_make", "_replace"}
 
 
