@@ -96,7 +96,6 @@ def test_links_and_images_exist(name):
 )
 def test_doctests(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # Public classes give the package as their module, so doctest would not find them in their own.
     path = Path(importlib.import_module(name).__file__)
     runner, parser = doctest.DocTestRunner(verbose=False), doctest.DocTestParser()
     for node in ast.walk(ast.parse(read(path))):

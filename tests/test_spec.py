@@ -16,7 +16,10 @@ def rates(optimizer, steps):
     return [optimizer.apply_gradients([(torch.ones_like(weight), weight)]).lr[0] for _ in range(steps)]
 
 
-@pytest.mark.parametrize("name", [name for name in fs.__all__ if hasattr(getattr(fs, name), "add_param_group")])
+OPTIMIZERS = [name for name in fs.__all__ if hasattr(getattr(fs, name), "add_param_group") and name != "Optimizer"]
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimizer_answers_to_its_name(name):
     optimizer = build(f"{name},lr=0.5")
     assert type(optimizer) is getattr(fs, "AdamW" if name == "Adam" else name)

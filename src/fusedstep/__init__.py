@@ -3,9 +3,10 @@
 import sys
 
 from fusedstep import clip, loggers, rules, schedules
-from fusedstep.compat import old_pickles
+from fusedstep.compat import old_pickles, pickles
 from fusedstep.diagnose.rerun import Culprit, find_nonfinite
 from fusedstep.loss_scale import LossScale
+from fusedstep.optimizer import Optimizer
 from fusedstep.report import DivergedError, StepReport, TensorStats
 from fusedstep.rules.adadelta import Adadelta
 from fusedstep.rules.adafactor import Adafactor
@@ -54,6 +55,7 @@ __all__ = [
     "Muon",
     "NAdam",
     "NovoGrad",
+    "Optimizer",
     "Prodigy",
     "RAdam",
     "RMSprop",
@@ -69,11 +71,18 @@ __all__ = [
     "loggers",
     "rules",
     "schedules",
+    "unpickle",
 ]
 
-# Pickles name a class by its module. These stay where they are, whatever becomes of the modules behind them.
-for _package in (sys.modules[__name__], loggers, rules):
-    for _name in _package.__all__:
-        if isinstance(_public := getattr(_package, _name), type):
-            _public.__module__ = _package.__name__
+
+def unpickle(name: str, *arguments: object) -> object:
+    """An instance of the public class with this name, such as "fusedstep.AdamW", for `pickle` to fill with its state.
+
+    Pickles of fusedstep's objects call it, so that they name no internal module. There is no need to call it yourself.
+    """
+    cls = pickles.public_class(name)
+    return cls.__new__(cls, *arguments)
+
+
+pickles.install([sys.modules[__name__], loggers, rules], unpickle)
 old_pickles.install()

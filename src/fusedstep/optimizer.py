@@ -9,59 +9,40 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from fusedstep.backends import choice
-from fusedstep.clip import Clip
 from fusedstep.compat import inherit, internals, old_pickles
 from fusedstep.compiler import passes
-from fusedstep.compiler.formats import moments, weights
 from fusedstep.compiler.rule import Rule
 from fusedstep.engine.engine import Engine, Scaling
 from fusedstep.engine.gradients import read_pairs
 from fusedstep.engine.params import Groups, ParamList
-from fusedstep.options import SETTINGS, Group, GroupOptions, Settings
+from fusedstep.options import (
+    GROUP_KEYS,
+    GROUP_OPTIONS,
+    OPTIONS,
+    SETTINGS,
+    Group,
+    GroupOptions,
+    Keywords,
+    Scope,
+    Settings,
+    show_keywords,
+)
 from fusedstep.parallel import ranks
 from fusedstep.report import StepReport
-from fusedstep.spike_guard import SpikeGuard
 from fusedstep.state import checkpoint, copies, progress
-from fusedstep.util import checks, devices
+from fusedstep.util import checks, devices, signatures
 from fusedstep.util.signals import Uninterrupted
 from fusedstep.weights import masters, views
 
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
-
-
-class CommonKeywords(TypedDict, total=False):
-    clip: float | Clip | None
-    master_weights: str
-    state_format: str
-    offload: bool
-    seed: int
-    backend: str
-    stats: bool
-    spike_guard: SpikeGuard | None
-    max_skips: int | None
-    ema: float | None
-    ema_warmup: float
-    ema_buffers: torch.nn.Module | None
-    norm_group: ProcessGroup | None
-
-
-class Keywords(CommonKeywords, total=False):
-    """What every optimizer takes besides its own arguments. docs/reference.md explains each."""
-
-    schedule: Callable[[int], float] | None
-
-
 _R = TypeVar("_R")
 
-_FORMATS = {"master_weights": "exact", "state_format": "fp32"}
-_IF_GIVEN = ("offload", "capturable")  # options of a group that, unless the class lists them, it has only if asked to
 _SEE_OPTIMIZER = "as in the optimizer"
 # Keys that torch's schedulers leave in a group, and that would otherwise look like slips.
 _SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
@@ -73,19 +54,42 @@ def own_arguments(scope: dict[str, Any]) -> dict[str, Any]:
 
 
 class Optimizer(torch.optim.Optimizer):
-    """A subclass passes its own options as `defaults`, and implements `_rule`."""
+    """The base class of every fusedstep optimizer, for `isinstance` and for annotations.
+
+    It adds clipping, skipped steps, master weights, an EMA and a report to `torch.optim.Optimizer`. It has no update
+    rule of its own: to write one, subclass `fusedstep.rules.RuleOptimizer`.
+
+    Args:
+        params: The parameters, `(name, parameter)` pairs, or parameter groups.
+        defaults: A subclass's own options, which each parameter group gets unless it has its own.
+
+    Example:
+        >>> import torch
+        >>> import fusedstep as fs
+        >>> isinstance(fs.AdamW(torch.nn.Linear(2, 1).parameters()), fs.Optimizer)
+        True
+    """
 
     _engine: Engine
     _fixed: ClassVar[Mapping[str, Any]] = {}  # options that no checkpoint or pickle may change
     _more_options: ClassVar[Collection[str]] = ()  # that a group may have, though the constructor does not
+    _rule_fields: ClassVar[Collection[str]] = ()  # keys of a group that only the rule reads, whatever their names
 
-    def __init__(self, params: ParamsT, defaults: dict[str, Any], keywords: Keywords) -> None:
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        """A constructor that ends in `**keywords` passes them on to this class's, so it shows them as its own."""
+        super().__init_subclass__(**arguments)
+        if signatures.variable_keywords(vars(cls).get("__init__")) == "keywords":
+            show_keywords(cls.__init__, cls)
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], **keywords: Unpack[Keywords]) -> None:
         given: dict[str, Any] = dict(keywords)
-        for key in given.keys() - {*SETTINGS, *_FORMATS, *_IF_GIVEN}:
-            hint = checks.nearest(key, [*defaults, *SETTINGS, *_FORMATS, *_IF_GIVEN])
+        for key in given.keys() - OPTIONS.keys():
+            hint = checks.nearest(key, [*defaults, *OPTIONS])
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword {key!r}; did you mean {hint!r}?")
-        defaults = defaults | {key: given.pop(key, default) for key, default in _FORMATS.items()}
-        defaults |= {key: given.pop(key) for key in _IF_GIVEN if key in given}
+        defaults = dict(defaults)
+        for key in GROUP_OPTIONS:
+            if key in given or OPTIONS[key].scope is Scope.GROUP:
+                defaults[key] = given.pop(key, OPTIONS[key].default)
         defaults = {key: _unwrapped(value) for key, value in defaults.items()}
         if isinstance(params, Iterable) and not isinstance(params, torch.Tensor | set):
             params = list(params)  # type: ignore[assignment]
@@ -118,20 +122,21 @@ class Optimizer(torch.optim.Optimizer):
     @classmethod
     def _rule(cls, group: Group) -> Rule:
         """The rule that a parameter group asks for."""
-        raise NotImplementedError
+        raise TypeError(
+            f"{cls.__name__} has no update rule: use a class such as fusedstep.AdamW, "
+            "or subclass fusedstep.rules.RuleOptimizer to write your own"
+        )
 
     @classmethod
     def _options(cls, group: Group) -> GroupOptions:
-        if checks.flag("differentiable", group.get("differentiable") is not None and group["differentiable"]):
+        differentiable = None if "differentiable" in cls._rule_fields else group.get("differentiable")
+        if differentiable is not None and checks.flag("differentiable", differentiable):
             raise ValueError("differentiable=True is not supported: autograd cannot see into the kernels")
-        given: dict[str, Any] = {key: group.get(key) is not None and group.flag(key) for key in _IF_GIVEN}
         options = GroupOptions(
             rule=cls._rule(group),
             maximize=group.get("maximize") is not None and group.flag("maximize"),
-            master_weights=checks.choice("master_weights", group["master_weights"], weights.MODES),
-            state_format=checks.choice("state_format", group["state_format"], moments.MODES),
             is_embedding=checks.flag("is_embedding", group.get("is_embedding", False)),
-            **given,
+            **{key: group.option(key) for key in cls._group_options()},
         )
         if options.state_format == "int4" and not options.rule.four_bits:
             raise ValueError(
@@ -141,6 +146,11 @@ class Optimizer(torch.optim.Optimizer):
         if options.is_embedding and not passes.needs(options.static.rule).counts_rows:
             raise ValueError(f"is_embedding=True works in Adam, AdamW and BertAdam, not in {cls.__name__}")
         return options
+
+    @classmethod
+    def _group_options(cls) -> list[str]:
+        """Those of the table's options that the groups hold for the engine. A user's rule may have taken a name."""
+        return [key for key in GROUP_OPTIONS if key not in cls._rule_fields]
 
     @classmethod
     def _migrate(cls, entry: dict[str, Any], group: dict[str, Any], param: torch.Tensor) -> dict[str, Any]:
@@ -181,9 +191,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _check_keys(self, group: dict[str, Any], hints: bool) -> None:
         settings = self._engine.settings
-        known = {*self.defaults, *SETTINGS, *_IF_GIVEN, progress.KEY}
-        known |= {"params", "param_names", "is_embedding", "maximize"}
-        known |= set(self._more_options)
+        known = {*self.defaults, *self._more_options, *OPTIONS, *GROUP_KEYS, progress.KEY}
         usual = {*known, *_SCHEDULERS_KEYS}
         for key, value in group.items():
             if key in SETTINGS and (key not in self.defaults or callable(value)):
@@ -320,6 +328,9 @@ class Optimizer(torch.optim.Optimizer):
             copies.unpack(self.state, own.get("users_keys", ()))
 
 
+show_keywords(Optimizer.__init__, Optimizer)
+
+
 def engine_of(optimizer: Optimizer) -> Engine:
     """For the rest of fusedstep. It is no attribute, as that would be public."""
     return optimizer._engine
@@ -347,6 +358,7 @@ def _as_owner(optimizer: Optimizer) -> checkpoint.Owner:
         lineage=[cls.__name__ for cls in type(optimizer).__mro__],
         defaults=optimizer.defaults,
         fixed=optimizer._fixed,
+        kept=optimizer._group_options(),
         settings=engine.settings,
         param_groups=groups,
         store=engine.store,

@@ -12,7 +12,8 @@ from torch import nn
 from torch.optim.optimizer import ParamsT
 
 from fusedstep import schedules
-from fusedstep.optimizer import Keywords, Optimizer
+from fusedstep.optimizer import Optimizer
+from fusedstep.options import OPTIONS
 from fusedstep.rules.adadelta import Adadelta
 from fusedstep.rules.adafactor import Adafactor
 from fusedstep.rules.adagrad import Adagrad
@@ -33,9 +34,8 @@ from fusedstep.rules.rmsprop import RMSprop
 from fusedstep.rules.rprop import Rprop
 from fusedstep.rules.schedule_free import AdamWScheduleFree, SGDScheduleFree
 from fusedstep.rules.sgd import SGD
-from fusedstep.util import checks
+from fusedstep.util import checks, signatures
 
-_KEYWORDS = tuple(Keywords.__annotations__)
 _WORDS = {"true": True, "false": False, "none": None}
 _LONGEST = 4096  # characters
 
@@ -73,16 +73,19 @@ class _Recipe:
     cls: type[Optimizer]
     presets: Mapping[str, Any] = field(default_factory=dict)
     schedule: Callable[..., schedules.XlmWarmup] | None = None
+    has_model: bool = False  # so Muon is made by `for_model`, which has further keywords
 
     def arguments(self) -> dict[str, Any]:
-        """The class's own options, with their defaults."""
+        """The class's options, with their defaults."""
         return _defaults(self.cls) | dict(self.presets)
 
     def schedule_keys(self) -> list[str]:
         return [] if self.schedule is None else list(_defaults(self.schedule))
 
     def keys(self) -> list[str]:
-        return [*self.arguments(), *self.betas(), *self.schedule_keys(), *_KEYWORDS]
+        routing = _defaults(self.cls.for_model) if self.has_model and issubclass(self.cls, Muon) else {}
+        # The signature of a user's subclass may hide the common keywords behind a `**`.
+        return list(dict.fromkeys([*self.arguments(), *self.betas(), *self.schedule_keys(), *routing, *OPTIONS]))
 
     def betas(self) -> dict[str, float]:
         betas = self.arguments().get("betas")
@@ -91,8 +94,7 @@ class _Recipe:
 
 def _defaults(function: Callable[..., object]) -> dict[str, Any]:
     """Of the named arguments after the first."""
-    _, *rest = inspect.signature(function).parameters.values()
-    return {argument.name: argument.default for argument in rest if argument.kind is not argument.VAR_KEYWORD}
+    return {argument.name: argument.default for argument in signatures.named(function)}
 
 
 _XLM_ADAM = {"eps_hat": True, "weight_decay": 0}
@@ -148,14 +150,14 @@ def from_spec(params: ParamsT | nn.Module, spec: str, **keywords: Any) -> Optimi
     >>> type(optimizer).__name__, optimizer.defaults["lr"], optimizer.defaults["betas"]
     ('AdamW', 0.0001, (0.9, 0.98))
     """
-    cls, options = read(spec, keywords)
+    cls, options = read(spec, keywords, has_model=isinstance(params, nn.Module))
     if not isinstance(params, nn.Module):
         return cls(params, **options)
     return cls.for_model(params, **options) if issubclass(cls, Muon) else cls(params.named_parameters(), **options)
 
 
 def arguments_of(cls: type[Optimizer]) -> dict[str, Any]:
-    """The class's own options, with their defaults."""
+    """The class's options, with their defaults."""
     return _Recipe(cls).arguments()
 
 
@@ -164,6 +166,7 @@ def read(
     keywords: Mapping[str, Any],
     fallbacks: Callable[[type[Optimizer]], Mapping[str, Any]] = lambda cls: {},
     cls: type[Optimizer] | None = None,
+    has_model: bool = False,
 ) -> tuple[type[Optimizer], dict[str, Any]]:
     """The class and its options. `fallbacks` stand in for its defaults. With `cls`, the name only serves in errors."""
     if not isinstance(spec, str):
@@ -174,7 +177,7 @@ def read(
     if cls is None and name not in _RECIPES:
         raise ValueError(_unknown("optimizer", name, _RECIPES))
     recipe = _RECIPES[name] if cls is None else _Recipe(cls)
-    recipe = replace(recipe, presets={**recipe.presets, **fallbacks(recipe.cls)})
+    recipe = replace(recipe, presets={**recipe.presets, **fallbacks(recipe.cls)}, has_model=has_model)
     options = _options(name, recipe, [item for item in items if item], keywords)
     arguments = recipe.arguments()
 

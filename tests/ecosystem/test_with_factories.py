@@ -53,7 +53,8 @@ def test_timm_builds_every_class(timm, vit):
     names = register_with_timm()
     assert names == register_with_timm() == timm.optim.list_optimizers("fs*")
     built = {type(timm.optim.create_optimizer_v2(vit, name, lr=0.01, foreach=True)) for name in names}
-    assert built == {
+    assert fs.Optimizer not in built
+    assert built | {fs.Optimizer} == {
         cls for cls in vars(fs).values() if isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)
     }
     with pytest.raises(ValueError, match="Rprop has no weight decay"):

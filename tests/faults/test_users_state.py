@@ -10,7 +10,7 @@ from twin import bits, clones, gradients_for, on_cpu_backends, parameter, snapsh
 
 import fusedstep as fs
 
-TORCHS = [name for name in fs.__all__ if inspect.isclass(getattr(torch.optim, name, None))]
+TORCHS = [name for name in fs.__all__ if inspect.isclass(getattr(torch.optim, name, None)) and name != "Optimizer"]
 
 
 def stepped(*params, **options):

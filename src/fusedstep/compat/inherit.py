@@ -12,15 +12,14 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from fusedstep.engine.engine import Engine
-from fusedstep.options import SETTINGS, Settings
+from fusedstep.options import Settings
 from fusedstep.state import progress
 
 _engines: weakref.WeakKeyDictionary[Engine, type] = weakref.WeakKeyDictionary()
-_DEFAULTS = Settings()
 
 
 def _given(settings: Settings) -> list[str]:
-    return [key for key in SETTINGS if getattr(settings, key) != getattr(_DEFAULTS, key)]
+    return [key for key, default in vars(Settings()).items() if getattr(settings, key) != default]
 
 
 def offer(engine: Engine, family: type) -> None:

@@ -10,7 +10,8 @@ from transformers import TrainingArguments
 
 from fusedstep import spec
 from fusedstep.integrations import advice, groups
-from fusedstep.optimizer import Keywords, Optimizer
+from fusedstep.optimizer import Optimizer
+from fusedstep.options import OPTIONS
 from fusedstep.rules.adagrad import Adagrad
 from fusedstep.rules.adam import Adam, AdamW
 from fusedstep.rules.adamax import Adamax
@@ -53,7 +54,7 @@ def have_a_spec(args: TrainingArguments) -> bool:
     if args.optim in _BY_OPTIM or advice.has_name(args.optim_args):
         return True
     keys = advice.keys_in(args.optim_args)
-    if ours := sorted(keys & Keywords.__annotations__.keys()):
+    if ours := sorted(keys & OPTIONS.keys()):
         optim = getattr(args.optim, "value", args.optim)
         raise ValueError(
             f"optim_args sets {ours[0]}, which optim={optim!r} would ignore, as it is not one of fusedstep's: "

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
-from fusedstep.optimizer import Keywords, Optimizer, own_arguments
-from fusedstep.options import Group
+from fusedstep.optimizer import Optimizer, own_arguments
+from fusedstep.options import Group, Keywords
 from fusedstep.rules import (
     Kind,
     Moment,
@@ -28,9 +28,6 @@ from fusedstep.rules import (
     sqrt,
 )
 from fusedstep.util import checks
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
@@ -51,9 +48,11 @@ class AdafactorRule(Rule):
         return (Moment("variance", Kind.SQUARE),)
 
     def update(self, w: Value, g: Value, s: State, step: Step) -> Value:
-        share, eps1 = step.t**self.beta2_decay, step.precision if self.eps1 is None else self.eps1
+        share = step.t**self.beta2_decay
+        eps1 = step.precision if self.eps1 is None else self.eps1
         if self.factored:
-            s.row_var, s.col_var = lerp(s.row_var, row_mean(g * g), share), lerp(s.col_var, column_mean(g * g), share)
+            s.row_var = lerp(s.row_var, row_mean(g * g), share)
+            s.col_var = lerp(s.col_var, column_mean(g * g), share)
             root = sqrt(s.row_var / maximum(column_mean(s.row_var), eps1)) * sqrt(s.col_var)
         else:
             s.variance = lerp(s.variance, g * g, share)
@@ -64,7 +63,44 @@ class AdafactorRule(Rule):
 
 
 class Adafactor(Optimizer):
-    """`torch.optim.Adafactor`, fused. A matrix keeps one number for each row and column, and none for an element."""
+    """Adafactor, which keeps one second moment for each row and column of a matrix, and none for an element.
+
+    It has the arguments, defaults and state of `torch.optim.Adafactor`.
+
+    At its t-th update, a weight w with the gradient g changes as follows:
+
+        s = t^beta2_decay
+        r = (1 − s)·r + s·(the mean of g² in each row)
+        c = (1 − s)·c + s·(the mean of g² in each column)
+        v = r·c / max(mean(r), ε₁)
+        u = g / max(√v, ε₁)
+        w = (1 − lr·λ)·w − max(RMS(w), ε₂)·min(lr, 1 / √t)·u / max(RMS(u) / d, 1)
+
+    A vector keeps v for each element instead. RMS is the root of the mean square over the tensor.
+
+    Args:
+        params: The parameters, `(name, parameter)` pairs, or parameter groups.
+        lr: The largest step, relative to the size of the weights.
+        beta2_decay: The exponent, at most 0, by which a new gradient's share s falls.
+        eps: The floors ε₁ and ε₂. An ε₁ of None is the precision of the arithmetic.
+        d: The RMS above which an update is scaled down.
+        weight_decay: The weight decay λ.
+        foreach: Accepted as in the original, and ignored: every step is fused.
+        maximize: Maximizes the objective instead of minimizing it.
+
+    Example:
+        >>> import torch
+        >>> import fusedstep as fs
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = fs.Adafactor([weight], lr=0.1)
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.9000, 1.1000])
+
+    Reference:
+        Shazeer and Stern, "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost", arXiv 1804.04235.
+    """
 
     def __init__(
         self,
@@ -79,15 +115,15 @@ class Adafactor(Optimizer):
         maximize: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, own_arguments(locals()), keywords)
+        super().__init__(params, own_arguments(locals()), **keywords)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
         eps1, eps2 = group.items("eps", 2)
         return AdafactorRule(
-            group.number("beta2_decay", low=-math.inf, high=0),
-            None if eps1 is None else checks.number("eps[0]", eps1),
-            checks.number("eps[1]", eps2),
-            group.number("d", low=1),
-            group.number("weight_decay"),
+            beta2_decay=group.number("beta2_decay", low=-math.inf, high=0),
+            eps1=None if eps1 is None else checks.number("eps[0]", eps1),
+            eps2=checks.number("eps[1]", eps2),
+            d=group.number("d", low=1),
+            weight_decay=group.number("weight_decay"),
         )

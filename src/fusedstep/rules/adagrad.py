@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
-from fusedstep.optimizer import Keywords, Optimizer, own_arguments
-from fusedstep.options import Group
+from fusedstep.optimizer import Optimizer, own_arguments
+from fusedstep.options import Group, Keywords
 from fusedstep.rules import Kind, Moment, Rule, State, Step, Value, sqrt
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,43 @@ class AdagradRule(Rule):
 
 
 class Adagrad(Optimizer):
-    """`torch.optim.Adagrad`, fused. Its state is made at a parameter's first update, not at construction."""
+    """Adagrad, which divides each gradient by the root of the sum of its squares so far.
+
+    It has the arguments, defaults and state of `torch.optim.Adagrad`. Its state is made at a parameter's first update,
+    not at construction. It takes sparse gradients.
+
+    At its t-th update, a weight w with the gradient g changes as follows:
+
+        g = g + λ·w
+        s = s + g²
+        w = w − lr / (1 + (t − 1)·lr_decay)·g / (√s + ε)
+
+    Args:
+        params: The parameters, `(name, parameter)` pairs, or parameter groups.
+        lr: The learning rate.
+        lr_decay: How fast the learning rate falls with the count of updates.
+        weight_decay: The weight decay λ.
+        initial_accumulator_value: The value at which the sum s starts.
+        eps: The ε that keeps the divisor above zero.
+        foreach: Accepted as in the original, and ignored: every step is fused.
+        maximize: Maximizes the objective instead of minimizing it.
+        differentiable: Must be False, as autograd cannot see into the kernels.
+        fused: Accepted as in the original, and ignored: every step is fused.
+
+    Example:
+        >>> import torch
+        >>> import fusedstep as fs
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = fs.Adagrad([weight], lr=0.1)
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.9000, 1.1000])
+
+    Reference:
+        Duchi, Hazan and Singer, "Adaptive Subgradient Methods for Online Learning and Stochastic Optimization", JMLR,
+        2011.
+    """
 
     def __init__(
         self,
@@ -53,9 +86,13 @@ class Adagrad(Optimizer):
         fused: bool | None = None,
         **keywords: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, own_arguments(locals()), keywords)
+        super().__init__(params, own_arguments(locals()), **keywords)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
-        numbers = group.number("lr_decay"), group.number("eps"), group.number("initial_accumulator_value")
-        return AdagradRule(*numbers, group.nonzero("weight_decay"))
+        return AdagradRule(
+            lr_decay=group.number("lr_decay"),
+            eps=group.number("eps"),
+            initial=group.number("initial_accumulator_value"),
+            weight_decay=group.nonzero("weight_decay"),
+        )

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
-from fusedstep.optimizer import Keywords, Optimizer, own_arguments
-from fusedstep.options import Group
+from fusedstep.optimizer import Optimizer, own_arguments
+from fusedstep.options import Group, KeywordsButCapturable
 from fusedstep.rules import Kind, Moment, Rule, State, Step, Value, maximum
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,41 @@ class AdamaxRule(Rule):
 
 
 class Adamax(Optimizer):
-    """`torch.optim.Adamax`, fused."""
+    """Adamax, which is Adam with a decaying maximum of the gradient's size as its divisor.
+
+    It has the arguments, defaults and state of `torch.optim.Adamax`.
+
+    At its t-th update, a weight w with the gradient g changes as follows:
+
+        g = g + λ·w
+        m = β₁·m + (1 − β₁)·g
+        u = max(β₂·u, |g| + ε)
+        w = w − lr / (1 − β₁ᵗ)·m / u
+
+    Args:
+        params: The parameters, `(name, parameter)` pairs, or parameter groups.
+        lr: The learning rate.
+        betas: The decays β₁ of the average m, and β₂ of the maximum u.
+        eps: The ε that keeps the divisor above zero.
+        weight_decay: The weight decay λ.
+        foreach: Accepted as in the original, and ignored: every step is fused.
+        maximize: Maximizes the objective instead of minimizing it.
+        differentiable: Must be False, as autograd cannot see into the kernels.
+        capturable: Allows the step to be captured in a CUDA graph.
+
+    Example:
+        >>> import torch
+        >>> import fusedstep as fs
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = fs.Adamax([weight], lr=0.1)
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.9000, 1.1000])
+
+    Reference:
+        Kingma and Ba, "Adam: A Method for Stochastic Optimization", arXiv 1412.6980, section 7.
+    """
 
     def __init__(
         self,
@@ -52,10 +83,16 @@ class Adamax(Optimizer):
         maximize: bool = False,
         differentiable: bool = False,
         capturable: bool = False,
-        **keywords: Unpack[Keywords],
+        **keywords: Unpack[KeywordsButCapturable],
     ) -> None:
-        super().__init__(params, own_arguments(locals()), keywords)
+        super().__init__(params, own_arguments(locals()), **keywords)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
-        return AdamaxRule(*group.betas(), group.number("eps"), group.nonzero("weight_decay"))
+        beta1, beta2 = group.betas()
+        return AdamaxRule(
+            beta1=beta1,
+            beta2=beta2,
+            eps=group.number("eps"),
+            weight_decay=group.nonzero("weight_decay"),
+        )

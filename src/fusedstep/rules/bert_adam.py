@@ -6,19 +6,17 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from fusedstep.backends.torch.vectors import number
-from fusedstep.optimizer import CommonKeywords, Keywords, Optimizer, own_arguments
-from fusedstep.options import Group, GroupOptions
+from fusedstep.optimizer import Optimizer, own_arguments
+from fusedstep.options import Group, GroupOptions, KeywordsButSchedule
 from fusedstep.rules import Kind, Moment, Number, Rule, State, Step, Value, cos, maximum, minimum, sqrt, where
 from fusedstep.util import checks
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _SCHEDULES = ("warmup_linear", "warmup_constant", "warmup_cosine")
 
@@ -62,10 +60,45 @@ class BertAdamRule(Rule):
 
 
 class BertAdam(Optimizer):
-    """Adam with no bias correction, decoupled decay, a built-in schedule, and each tensor clipped on its own.
+    """BERT's Adam: no bias correction, decoupled weight decay, a built-in schedule, and each tensor clipped alone.
 
-    `schedule` is one of the original's names, or a function of the step as in the other optimizers. In a group with
-    `is_embedding=True`, only rows with a gradient move, each with its own bias correction.
+    It has the arguments, defaults and state of pytorch-pretrained-bert's, and takes sparse gradients.
+
+    At its t-th update, a weight w with the gradient g changes as follows:
+
+        g = g·min(max_grad_norm / ‖g‖, 1)
+        m = b1·m + (1 − b1)·g
+        v = b2·v + (1 − b2)·g²
+        w = w − lr·schedule((t − 1) / t_total)·(m / (√v + e) + λ·w)
+
+    In a group with `is_embedding=True`, only rows with a gradient move, each with a bias correction of its own.
+
+    Args:
+        params: The parameters, `(name, parameter)` pairs, or parameter groups.
+        lr: The learning rate.
+        warmup: The share of `t_total` over which the learning rate rises, or -1 for none.
+        t_total: The number of updates in the run, or -1 for a constant learning rate.
+        schedule: What follows the warm-up: "warmup_linear", "warmup_constant" or "warmup_cosine". A function from the
+            number of an update to a factor replaces the built-in schedule, as in the other optimizers.
+        b1: The decay of the average m.
+        b2: The decay of the average v.
+        e: Keeps the divisor above zero.
+        weight_decay: The weight decay λ.
+        max_grad_norm: A limit on each tensor's gradient norm, or -1 for none. `clip` needs -1.
+
+    Example:
+        >>> import torch
+        >>> import fusedstep as fs
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = fs.BertAdam([weight], lr=0.1)
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.6828, 1.3152])
+
+    Reference:
+        Devlin et al., "BERT: Pre-training of Deep Bidirectional Transformers for Language Understanding", arXiv
+        1810.04805.
     """
 
     def __init__(
@@ -80,12 +113,13 @@ class BertAdam(Optimizer):
         e: float = 1e-6,
         weight_decay: float = 0.01,
         max_grad_norm: float = 1.0,
-        **keywords: Unpack[CommonKeywords],
+        **keywords: Unpack[KeywordsButSchedule],
     ) -> None:
-        defaults, settings = own_arguments(locals()), cast(Keywords, keywords)
+        defaults = own_arguments(locals())
         if callable(schedule):
-            defaults["schedule"], settings["schedule"] = None, schedule
-        super().__init__(params, defaults, settings)
+            super().__init__(params, defaults | {"schedule": None}, schedule=schedule, **keywords)
+        else:
+            super().__init__(params, defaults, **keywords)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
@@ -95,10 +129,16 @@ class BertAdam(Optimizer):
         if name is not None:
             checks.choice("schedule", name, _SCHEDULES)
         built_in = isinstance(name, str) and t_total > 0 and group.settings.schedule is None
-        b1, b2 = (group.number(key, high=1, below=True) for key in ("b1", "b2"))
-        numbers = b1, b2, group.number("e"), group.number("weight_decay"), warmup, t_total
-        is_embedding = checks.flag("is_embedding", group.get("is_embedding", False))
-        return BertAdamRule(*numbers, name if built_in else None, is_embedding)
+        return BertAdamRule(
+            b1=group.number("b1", high=1, below=True),
+            b2=group.number("b2", high=1, below=True),
+            e=group.number("e"),
+            weight_decay=group.number("weight_decay"),
+            warmup=warmup,
+            t_total=t_total,
+            schedule=name if built_in else None,
+            corrects_bias=checks.flag("is_embedding", group.get("is_embedding", False)),
+        )
 
     @classmethod
     def _options(cls, group: Group) -> GroupOptions:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
-from fusedstep.optimizer import Keywords, Optimizer, own_arguments
-from fusedstep.options import Group
+from fusedstep.optimizer import Optimizer, own_arguments
+from fusedstep.options import Group, Keywords
 from fusedstep.rules import Moment, Rule, State, Step, Value, sign
 from fusedstep.rules.cautious import agreeing, descend, without_idle_cautions
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,37 @@ class LionRule(Rule):
 
 
 class Lion(Optimizer):
-    """Moves each weight by the rate, in the direction of a blend of momentum and gradient. Its decay is decoupled."""
+    """Lion, which moves every weight by the same amount, against the sign of a blend of momentum and gradient.
+
+    It keeps half of Adam's state.
+
+    A weight w with the gradient g changes as follows:
+
+        w = (1 − lr·λ)·w − lr·sign(β₁·m + (1 − β₁)·g)
+        m = β₂·m + (1 − β₂)·g
+
+    Args:
+        params: The parameters, `(name, parameter)` pairs, or parameter groups.
+        lr: The learning rate.
+        betas: The momentum's share β₁ of the blend, and its decay β₂.
+        weight_decay: The weight decay λ.
+        maximize: Maximizes the objective instead of minimizing it.
+        caution: Drops the elements of an update that disagree with the gradient's sign, and scales up the rest.
+        cautious_decay: Decays a weight only where the update shrinks it too.
+
+    Example:
+        >>> import torch
+        >>> import fusedstep as fs
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = fs.Lion([weight], lr=0.1)
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.9000, 1.1000])
+
+    Reference:
+        Chen et al., "Symbolic Discovery of Optimization Algorithms", arXiv 2302.06675.
+    """
 
     def __init__(
         self,
@@ -50,8 +77,16 @@ class Lion(Optimizer):
         cautious_decay: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, without_idle_cautions(own_arguments(locals())), keywords)
+        super().__init__(params, without_idle_cautions(own_arguments(locals())), **keywords)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
-        return LionRule(*group.betas(), group.number("weight_decay"), *group.cautions())
+        beta1, beta2 = group.betas()
+        caution, cautious_decay = group.cautions()
+        return LionRule(
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=group.number("weight_decay"),
+            caution=caution,
+            cautious_decay=cautious_decay,
+        )

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Self, Unpack
 
-from fusedstep.optimizer import Keywords, Optimizer, engine_of, own_arguments
-from fusedstep.options import Group, GroupOptions
+from fusedstep.optimizer import Optimizer, engine_of, own_arguments
+from fusedstep.options import OPTIONS, Group, GroupOptions, Keywords, KeywordsButCapturable, show_keywords
 from fusedstep.rules import (
     Kind,
     Moment,
@@ -31,16 +33,15 @@ from fusedstep.rules import (
 from fusedstep.rules.adam import AdamRule
 from fusedstep.rules.cautious import agreeing, descend
 from fusedstep.rules.newton_schulz import Coefficients, NewtonSchulz, polar_express
-from fusedstep.util import checks
-
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+from fusedstep.util import checks, signatures
 
 _MOST_PARTS = 65536  # of a split matrix
 _SCALES = ("original", "match_rms_adamw", "spectral_unclamped")
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32, "float64": torch.float64}
 _BETAS = (0.9, 0.95)
 _ADAMW = {"betas": _BETAS, "eps": 1e-8}
+# Where `for_model` departs from the constructor. With next to no ε, an update does not depend on the gradients' scale.
+_FOR_MODEL: dict[str, Any] = {"adjust_lr_fn": "match_rms_adamw", "eps": 1e-30}
 
 
 def _squared_scale(kind: str, rows: Any, columns: Any, larger: Any = max) -> Any:
@@ -59,7 +60,8 @@ class Split:
     scale: str
 
     def __call__(self, x: Tensor) -> Tensor:
-        unit, whole = x.shape[1 + self.dim] // sum(self.shares), _squared_scale(self.scale, *x.shape[1:])
+        unit = x.shape[1 + self.dim] // sum(self.shares)
+        whole = _squared_scale(self.scale, *x.shape[1:])
         parts = x.split([unit * share for share in self.shares], 1 + self.dim)
         if len(set(self.shares)) == 1:
             parts = self.iteration(torch.cat(parts)).chunk(len(parts))
@@ -103,7 +105,8 @@ class MuonRule(Rule):
             self.orthogonalise, lerp(g, s.momentum_buffer, self.momentum) if self.nesterov else s.momentum_buffer
         )
         if self.beta2 is not None:  # all rows get about the same size, and the matrix keeps its norm
-            squares, size = row_mean(u * u), step.rows * step.columns
+            squares = row_mean(u * u)
+            size = step.rows * step.columns
             s.second_momentum_buffer = lerp(squares, s.second_momentum_buffer, self.beta2)
             root = sqrt(s.second_momentum_buffer) + 1e-10
             u = u * (sqrt(column_mean(squares) * size) / (sqrt(column_mean(squares / root**2) * size) + 1e-10) / root)
@@ -113,11 +116,78 @@ class MuonRule(Rule):
         return descend(w, rate * u, step.lr * self.weight_decay, self.cautious_decay)
 
 
-class Muon(Optimizer):
-    """`torch.optim.Muon`, and AdamW for the groups with `use_muon=False`. `for_model` makes those groups.
+class ForModelKeywords(Keywords, total=False):
+    """What `Muon.for_model` passes on, for editors and type checkers: AdamW's `betas`, and Muon's own arguments."""
 
-    A tensor of more than two dimensions is the matrix (first, rest), or with `batched=True` a batch of matrices.
-    `split=3`, or a ratio such as `(4, 1, 1)`, takes a fused matrix apart along `split_dim`.
+    betas: tuple[float, float]
+    weight_decay: float
+    momentum: float
+    nesterov: bool
+    ns_coefficients: Coefficients | Sequence[Coefficients] | str
+    eps: float
+    ns_steps: int
+    adjust_lr_fn: str | None
+    ns_dtype: torch.dtype | str | None
+    beta2: float | None
+    use_muon: bool
+    batched: bool
+    split: int | Sequence[int] | None
+    split_dim: int
+    caution: bool
+    cautious_decay: bool
+    maximize: bool
+
+
+class Muon(Optimizer):
+    """Muon, which steps along the orthogonal matrix nearest to the momentum. It suits a model's hidden matrices.
+
+    It has the arguments, defaults and state of `torch.optim.Muon`. Groups with `use_muon=False` get AdamW instead, and
+    `Muon.for_model` sorts a model's parameters into such groups.
+
+    A weight w with the gradient g changes as follows:
+
+        b = μ·b + (1 − μ)·g
+        u = NewtonSchulz(μ·b + (1 − μ)·g)
+        w = (1 − lr·λ)·w − lr·scale·u
+
+    NewtonSchulz divides a matrix X by its norm, and then repeats X = a₁·X + a₂·(XXᵀ)·X + a₃·(XXᵀ)²·X. A tensor of more
+    than two dimensions is the matrix (first, rest).
+
+    Args:
+        params: The parameters, `(name, parameter)` pairs, or parameter groups.
+        lr: The learning rate.
+        weight_decay: The weight decay λ.
+        momentum: The momentum μ.
+        nesterov: With False, b itself is orthogonalised.
+        ns_coefficients: The numbers a₁, a₂ and a₃, or three such for each pass, or "polar_express".
+        eps: The floor of the norm by which a matrix is divided. An AdamW group has its own, 1e-8 by default.
+        ns_steps: The number of passes of the iteration.
+        adjust_lr_fn: The scale: √max(rows / columns, 1) for None or "original", 0.2·√max(rows, columns) for
+            "match_rms_adamw", and √(rows / columns) for "spectral_unclamped".
+        ns_dtype: The dtype of the iteration. None is fp16 on a GPU, and fp32 elsewhere.
+        beta2: Turns on NorMuon, which evens out the rows of u by an average of their squares with this decay.
+        use_muon: With False, a group gets AdamW, with `betas=(0.9, 0.95)` unless it has its own.
+        batched: Takes the last two dimensions as matrices, and the others as a batch.
+        split: Takes a fused matrix apart into this many equal parts, or in a ratio such as `(4, 1, 1)`.
+        split_dim: 0 splits the rows, and 1 the columns.
+        caution: Drops the elements of an update that disagree with the gradient's sign, and scales up the rest.
+        cautious_decay: Decays a weight only where the update shrinks it too.
+        maximize: Maximizes the objective instead of minimizing it.
+        capturable: Allows the step to be captured in a CUDA graph.
+
+    Example:
+        >>> import torch
+        >>> import fusedstep as fs
+        >>> weight = torch.nn.Parameter(torch.zeros(2, 2))
+        >>> optimizer = fs.Muon([weight], lr=0.1)
+        >>> weight.grad = torch.tensor([[3.0, 0.0], [0.0, -40.0]])
+        >>> optimizer.step()
+        >>> weight.detach().diagonal().round(decimals=2)  # both moved about as far
+        tensor([-0.1100,  0.0700])
+
+    Reference:
+        Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024. The scale that matches AdamW is
+        from Liu et al., arXiv 2502.16982, and NorMuon from Li et al., arXiv 2510.05491.
     """
 
     _more_options = tuple(_ADAMW)
@@ -144,9 +214,9 @@ class Muon(Optimizer):
         cautious_decay: bool = False,
         maximize: bool = False,
         capturable: bool = False,
-        **keywords: Unpack[Keywords],
+        **keywords: Unpack[KeywordsButCapturable],
     ) -> None:
-        super().__init__(params, own_arguments(locals()), keywords)
+        super().__init__(params, own_arguments(locals()), **keywords)
 
     @classmethod
     def for_model(
@@ -156,21 +226,31 @@ class Muon(Optimizer):
         *,
         overrides: Mapping[str, str | Mapping[str, Any]] = {},
         adamw: Mapping[str, Any] = {},
-        **options: Any,
+        **options: Unpack[ForModelKeywords],
     ) -> Self:
-        """Muon for the hidden matrices and AdamW for the rest, both at the rate that AdamW would have.
+        """Muon for the hidden matrices and AdamW for the rest, both at the learning rate that AdamW would have.
 
-        `overrides` maps a name, or a pattern with `*`, to "muon", to "adamw" or to options of a group. `adamw` has
-        options for the AdamW groups.
+        It also takes the arguments of `Muon`. Two of them have other defaults here: `adjust_lr_fn="match_rms_adamw"`
+        gives Muon's update the size of AdamW's, and `eps=1e-30` makes it independent of the gradients' scale.
 
-        >>> model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 10))
-        >>> fs.Muon.for_model(model, lr=3e-3).routing
-        {'0.weight': 'muon', '0.bias': 'adamw', '1.bias': 'adamw', '1.weight': 'adamw'}
+        Args:
+            model: The model. Its embeddings, output head and vectors go to AdamW, and frozen parameters are left out.
+            lr: The learning rate of all groups.
+            overrides: Maps a parameter's name, or a pattern with `*`, to "muon", to "adamw" or to options of a group.
+            adamw: Options of the AdamW groups, such as `{"lr": 1e-3}`.
+            betas: AdamW's decays, unless `adamw` has its own.
+
+        Example:
+            >>> import torch
+            >>> import fusedstep as fs
+            >>> model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 10))
+            >>> fs.Muon.for_model(model, lr=3e-3).routing
+            {'0.weight': 'muon', '0.bias': 'adamw', '1.bias': 'adamw', '1.weight': 'adamw'}
         """
-        adamw = {key: options.pop(key) for key in ("betas",) if key in options} | dict(adamw)
-        # With next to no ε, an update does not depend on the scale of the gradients.
-        options = {"adjust_lr_fn": "match_rms_adamw", "eps": 1e-30, **options}
-        optimizer = cls(routing.groups(model, overrides, adamw), lr, **options)
+        arguments: dict[str, Any] = {**_FOR_MODEL, **options}
+        if "betas" in arguments:
+            adamw = {"betas": arguments.pop("betas"), **adamw}
+        optimizer = cls(routing.groups(model, overrides, dict(adamw)), lr, **arguments)
         engine_of(optimizer).attach(model)
         return optimizer
 
@@ -194,27 +274,53 @@ class Muon(Optimizer):
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
-        decay, eps, cautions = group.number("weight_decay"), group.number("eps"), group.cautions()
+        weight_decay = group.number("weight_decay")
+        eps = group.number("eps")
+        caution, cautious_decay = group.cautions()
         if not group.flag("use_muon"):
-            betas = _BETAS if group.get("betas") is None else group.betas()
-            return AdamRule(*betas, eps, None, decay, False, False, *cautions)
+            beta1, beta2 = _BETAS if group.get("betas") is None else group.betas()
+            return AdamRule(
+                beta1=beta1,
+                beta2=beta2,
+                eps=eps,
+                l2=None,
+                decay=weight_decay,
+                amsgrad=False,
+                eps_hat=False,
+                caution=caution,
+                cautious_decay=cautious_decay,
+            )
         scale = "original" if group["adjust_lr_fn"] is None else group["adjust_lr_fn"]
         scale = checks.choice("adjust_lr_fn", scale, _SCALES)
         iteration = NewtonSchulz(_table(group), eps, _dtype(group["ns_dtype"]))
         return MuonRule(
-            group.number("momentum", high=1),
-            decay,
-            None if group["beta2"] is None else group.number("beta2", high=1, below=True),
-            group.flag("nesterov"),
-            scale,
-            group.flag("batched"),
-            iteration if group["split"] is None else Split(iteration, *_split(group), scale),
-            *cautions,
+            momentum=group.number("momentum", high=1),
+            weight_decay=weight_decay,
+            beta2=None if group["beta2"] is None else group.number("beta2", high=1, below=True),
+            nesterov=group.flag("nesterov"),
+            scale=scale,
+            batched=group.flag("batched"),
+            orthogonalise=iteration if group["split"] is None else Split(iteration, *_split(group), scale=scale),
+            caution=caution,
+            cautious_decay=cautious_decay,
         )
 
 
+def _show_keywords_of_for_model() -> None:
+    for_model = vars(Muon)["for_model"].__func__
+    betas = inspect.Parameter("betas", inspect.Parameter.KEYWORD_ONLY, default=_BETAS, annotation=tuple[float, float])
+    muons = [each for each in signatures.named(Muon) if each.name not in OPTIONS]
+    muons = [each.replace(default=_FOR_MODEL.get(each.name, each.default)) for each in muons]
+    signatures.add_keywords(for_model, [betas, *muons])
+    show_keywords(for_model, for_model)
+
+
+_show_keywords_of_for_model()
+
+
 def _table(group: Group) -> tuple[Coefficients, ...]:
-    given, passes = group["ns_coefficients"], checks.integer("ns_steps", group["ns_steps"])
+    given = group["ns_coefficients"]
+    passes = checks.integer("ns_steps", group["ns_steps"])
     if passes >= 100:
         raise ValueError(f"invalid ns_steps: {passes} (it must be below 100)")
     if isinstance(given, str):
@@ -234,7 +340,8 @@ def _dtype(given: object) -> torch.dtype | None:
 
 
 def _split(group: Group) -> tuple[tuple[int, ...], int]:
-    given, dim = group["split"], checks.integer("split_dim", group["split_dim"])
+    given = group["split"]
+    dim = checks.integer("split_dim", group["split_dim"])
     if dim > 1:
         raise ValueError(f"invalid split_dim: {dim} (it must be 0 for rows, or 1 for columns)")
     is_ratio = isinstance(given, Sequence) and len(given) > 0

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
-from fusedstep.optimizer import Keywords, Optimizer, own_arguments
-from fusedstep.options import Group
+from fusedstep.optimizer import Optimizer, own_arguments
+from fusedstep.options import Group, Keywords
 from fusedstep.rules import Kind, Moment, Rule, State, Step, Value, sqrt, where
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
@@ -28,7 +25,8 @@ class NovoGradRule(Rule):
         return Moment("exp_avg"), Moment("exp_avg_sq", Kind.SQUARE, per="tensor")
 
     def update(self, w: Value, g: Value, s: State, step: Step) -> Value:
-        v, square = s.exp_avg_sq, step.grad_norm * step.grad_norm
+        v = s.exp_avg_sq
+        square = step.grad_norm * step.grad_norm
         v = s.exp_avg_sq = where(v == 0, square, self.beta2 * v + (1 - self.beta2) * square)
         g = g / (sqrt(v) + self.eps)
         if self.weight_decay is not None:
@@ -38,7 +36,39 @@ class NovoGradRule(Rule):
 
 
 class NovoGrad(Optimizer):
-    """Momentum on gradients normalised by one second moment a tensor, which starts at the first non-zero ‖g‖²."""
+    """NovoGrad, which applies momentum to gradients that are normalised by one second moment for each tensor.
+
+    A weight w with the gradient g changes as follows:
+
+        v = β₂·v + (1 − β₂)·‖g‖²
+        m = β₁·m + g / (√v + ε) + λ·w
+        w = w − lr·m
+
+    v starts at the first ‖g‖² that is not zero.
+
+    Args:
+        params: The parameters, `(name, parameter)` pairs, or parameter groups.
+        lr: The learning rate.
+        betas: The decays β₁ and β₂ of the averages m and v.
+        eps: The ε that keeps the divisor above zero.
+        weight_decay: The weight decay λ.
+        grad_averaging: Multiplies what is added to m by 1 − β₁.
+        maximize: Maximizes the objective instead of minimizing it.
+
+    Example:
+        >>> import torch
+        >>> import fusedstep as fs
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = fs.NovoGrad([weight], lr=0.1)
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.9400, 1.0800])
+
+    Reference:
+        Ginsburg et al., "Stochastic Gradient Methods with Layer-wise Adaptive Moments for Training of Deep Networks",
+        arXiv 1905.11286.
+    """
 
     def __init__(
         self,
@@ -52,9 +82,15 @@ class NovoGrad(Optimizer):
         maximize: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, own_arguments(locals()), keywords)
+        super().__init__(params, own_arguments(locals()), **keywords)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
-        decay = group.nonzero("weight_decay")
-        return NovoGradRule(*group.betas(), group.number("eps"), decay, group.flag("grad_averaging"))
+        beta1, beta2 = group.betas()
+        return NovoGradRule(
+            beta1=beta1,
+            beta2=beta2,
+            eps=group.number("eps"),
+            weight_decay=group.nonzero("weight_decay"),
+            grad_averaging=group.flag("grad_averaging"),
+        )

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
-from fusedstep.optimizer import Keywords, Optimizer, own_arguments
-from fusedstep.options import Group
+from fusedstep.optimizer import Optimizer, own_arguments
+from fusedstep.options import Group, Keywords
 from fusedstep.rules import (
     Kind,
     Moment,
@@ -28,9 +29,6 @@ from fusedstep.rules import (
     where,
 )
 from fusedstep.util import checks
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,9 @@ class ProdigyRule(Rule):
         return (*own, *shared) if self.beta1 is None else (Moment("exp_avg"), *own, *shared)
 
     def update(self, w: Value, g: Value, s: State, step: Step) -> Value:
-        d, t, beta1 = s.d, s.k + 1, 0.0 if self.beta1 is None else self.beta1
+        d = s.d
+        t = s.k + 1
+        beta1 = 0.0 if self.beta1 is None else self.beta1
         rate = d * step.lr * (sqrt(1 - self.beta2**t) / (1 - beta1**t) if self.bias_correction else 1)
         if self.l2 is not None:
             g = g + self.l2 * w
@@ -74,14 +74,59 @@ class ProdigyRule(Rule):
         for key, value in (new | {"d_denom": denominator, "d_hat": estimate, "k": t}).items():
             setattr(s, key, where(denominator > 0, value, getattr(s, key)))
 
-        rate, m = where(denominator > 0, rate, 0), s.d * g if self.beta1 is None else s.exp_avg
+        rate = where(denominator > 0, rate, 0)
+        m = s.d * g if self.beta1 is None else s.exp_avg
         return w * (1 - rate * self.decay) - rate * m / (sqrt(s.exp_avg_sq) + s.d * self.eps)
 
 
 class Prodigy(Optimizer):
-    """Leave `lr` at 1, or schedule it. Each group's "d" is the present estimate.
+    """Prodigy, which is Adam with a learning rate d that it estimates itself.
 
-    `fsdp_in_use` is not needed, and `slice_p` thins the estimate's sums but saves no memory: `state_format` does.
+    It has the arguments and defaults of `prodigyopt`, and loads its checkpoints. The "d" of each parameter group shows
+    the present estimate.
+
+    A weight w with the gradient g changes as follows:
+
+        γ = lr·d
+        m = β₁·m + (1 − β₁)·d·g
+        v = β₂·v + (1 − β₂)·(d·g)²
+        r = β₃·r + γ·d / d0·Σ g·(w₀ − w)
+        s = β₃·s + γ·d / d0·g
+        d = max(d, d_coef·r / Σ |s|)
+        w = (1 − γ·λ)·w − γ·m / (√v + d·ε)
+
+    w₀ is the weight at the start, and each Σ runs over all elements of all parameters.
+
+    Args:
+        params: The parameters, `(name, parameter)` pairs, or parameter groups.
+        lr: A factor on the estimate. Leave it at 1, or schedule it.
+        betas: The decays β₁ and β₂ of the averages m and v.
+        beta3: The decay β₃ of r and s. None is √β₂.
+        eps: The ε that keeps the divisor above zero.
+        weight_decay: The weight decay λ.
+        decouple: With False, λ·w is added to the gradient instead.
+        use_bias_correction: Multiplies γ by Adam's bias correction.
+        safeguard_warmup: Uses d in place of γ in s, so that a warm-up does not inflate the estimate.
+        d0: The first estimate.
+        d_coef: A factor on the estimate, which is the option to tune.
+        growth_rate: The largest factor by which d may grow in one update.
+        fsdp_in_use: Accepted as in the original, and ignored: sharded parameters are recognised.
+        slice_p: Sums over every `slice_p`-th element only. This saves no memory, which `state_format` does.
+        maximize: Maximizes the objective instead of minimizing it.
+
+    Example:
+        >>> import torch
+        >>> import fusedstep as fs
+        >>> weight = torch.nn.Parameter(torch.zeros(2))
+        >>> optimizer = fs.Prodigy([weight])
+        >>> for _ in range(20):
+        ...     weight.grad = weight.detach() - 1
+        ...     optimizer.step()
+        >>> optimizer.param_groups[0]["d"] > 1e-3  # it began at 1e-6
+        True
+
+    Reference:
+        Mishchenko and Defazio, "Prodigy: An Expeditiously Adaptive Parameter-Free Learner", arXiv 2306.06101.
     """
 
     def __init__(
@@ -106,24 +151,26 @@ class Prodigy(Optimizer):
     ) -> None:
         own = own_arguments(locals())
         estimate = {"d": d0, "d_max": d0, "d_hat": d0, "d_numerator": 0.0, "d_denom": 0.0, "k": 0}
-        super().__init__(params, own | estimate, keywords)
+        super().__init__(params, own | estimate, **keywords)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
         is_unbounded = isinstance(growth := checks.unboxed(group["growth_rate"]), float) and growth == math.inf
         beta1, beta2 = group.betas()
+        l2, decay = group.decays(group.flag("decouple"))
         return ProdigyRule(
-            beta1 or None,
-            beta2,
-            math.sqrt(beta2) if group["beta3"] is None else group.number("beta3", high=1),
-            group.number("eps", above=True),
-            *group.decays(group.flag("decouple")),
-            group.number("d0", above=True),
-            group.number("d_coef", above=True),
-            math.inf if is_unbounded else group.number("growth_rate", above=True),
-            group.flag("use_bias_correction"),
-            group.flag("safeguard_warmup"),
-            checks.integer("slice_p", group["slice_p"], low=1),
+            beta1=beta1 or None,
+            beta2=beta2,
+            beta3=math.sqrt(beta2) if group["beta3"] is None else group.number("beta3", high=1),
+            eps=group.number("eps", above=True),
+            l2=l2,
+            decay=decay,
+            d0=group.number("d0", above=True),
+            d_coef=group.number("d_coef", above=True),
+            growth_rate=math.inf if is_unbounded else group.number("growth_rate", above=True),
+            bias_correction=group.flag("use_bias_correction"),
+            safeguard_warmup=group.flag("safeguard_warmup"),
+            slice_p=checks.integer("slice_p", group["slice_p"], low=1),
         )
 
     @classmethod

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
-from fusedstep.optimizer import Keywords, Optimizer, own_arguments
-from fusedstep.options import Group
+from fusedstep.optimizer import Optimizer, own_arguments
+from fusedstep.options import Group, KeywordsButCapturable
 from fusedstep.rules import Kind, Moment, Rule, State, Step, Value, maximum, sqrt
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,7 @@ class RMSpropRule(Rule):
     centered: bool
 
     def moments(self) -> tuple[Moment, ...]:
-        # Centring subtracts two moments that may be nearly and low-bit rounding would swamp what is left.
+        # Centring subtracts two moments that may be nearly equal, and low-bit rounding would swamp what is left.
         moments = [Moment("square_avg", Kind.SQUARE, exact=self.centered)]
         moments += [Moment("grad_avg", exact=True)] if self.centered else []
         return (*moments, Moment("momentum_buffer")) if self.momentum is not None else tuple(moments)
@@ -44,7 +41,44 @@ class RMSpropRule(Rule):
 
 
 class RMSprop(Optimizer):
-    """`torch.optim.RMSprop`, fused."""
+    """RMSprop, which divides each gradient by the root of the moving average of its square.
+
+    It has the arguments, defaults and state of `torch.optim.RMSprop`.
+
+    A weight w with the gradient g changes as follows:
+
+        g = g + λ·w
+        v = α·v + (1 − α)·g²
+        b = μ·b + g / (√v + ε)
+        w = w − lr·b
+
+    Args:
+        params: The parameters, `(name, parameter)` pairs, or parameter groups.
+        lr: The learning rate.
+        alpha: The decay α of the average v.
+        eps: The ε that keeps the divisor above zero.
+        weight_decay: The weight decay λ.
+        momentum: The momentum μ. With 0 there is no buffer.
+        centered: Subtracts the square of the gradient's own average from v, which leaves its variance.
+        capturable: Allows the step to be captured in a CUDA graph.
+        foreach: Accepted as in the original, and ignored: every step is fused.
+        maximize: Maximizes the objective instead of minimizing it.
+        differentiable: Must be False, as autograd cannot see into the kernels.
+
+    Example:
+        >>> import torch
+        >>> import fusedstep as fs
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = fs.RMSprop([weight], lr=0.01)
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.9000, 1.1000])
+
+    Reference:
+        Tieleman and Hinton, lecture 6.5 of "Neural Networks for Machine Learning", 2012. The centred form is from
+        Graves, arXiv 1308.0850.
+    """
 
     def __init__(
         self,
@@ -59,11 +93,16 @@ class RMSprop(Optimizer):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
-        **keywords: Unpack[Keywords],
+        **keywords: Unpack[KeywordsButCapturable],
     ) -> None:
-        super().__init__(params, own_arguments(locals()), keywords)
+        super().__init__(params, own_arguments(locals()), **keywords)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
-        optional = group.nonzero("weight_decay"), group.nonzero("momentum")
-        return RMSpropRule(group.number("alpha", high=1), group.number("eps"), *optional, group.flag("centered"))
+        return RMSpropRule(
+            alpha=group.number("alpha", high=1),
+            eps=group.number("eps"),
+            weight_decay=group.nonzero("weight_decay"),
+            momentum=group.nonzero("momentum"),
+            centered=group.flag("centered"),
+        )

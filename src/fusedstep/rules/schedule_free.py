@@ -9,21 +9,18 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
-from fusedstep.optimizer import Keywords, Optimizer, own_arguments
-from fusedstep.options import Group, GroupOptions
+from fusedstep.optimizer import Optimizer, own_arguments
+from fusedstep.options import Group, GroupOptions, Keywords
 from fusedstep.rules import Kind, Moment, Rule, State, Step, Value, lerp, maximum, minimum, sqrt, where
 from fusedstep.util import checks, devices
 from fusedstep.util.signals import Uninterrupted
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
 
 _TRAINING_POINT = "weights before eval()"  # no identifier, so a distributed checkpoint may leave it out
 
@@ -45,7 +42,8 @@ class SGDScheduleFreeRule(Rule):
         s.lr_max = maximum(s.lr_max, rate)
         weight = step.t**self.r * s.lr_max**self.weight_lr_power
         s.weight_sum = s.weight_sum + weight
-        share, u = where(s.weight_sum > 0, weight / s.weight_sum, 0), g + self.weight_decay * w
+        share = where(s.weight_sum > 0, weight / s.weight_sum, 0)
+        u = g + self.weight_decay * w
         w = w + share * (s.z - w) - rate * (1 - self.beta * (1 - share)) * u
         s.z = s.z - rate * u
         return w
@@ -115,13 +113,63 @@ class ScheduleFree(Optimizer):
         return {"step": group["k"], "lr_max": max(group["lr_max"], 0), "weight_sum": group["weight_sum"]} | entry
 
 
-def _shared_options(group: Group) -> tuple[float, float, float, float]:
-    decay, warmup = group.number("weight_decay"), group.number("warmup_steps")
-    return decay, warmup, group.number("r", low=-math.inf), group.number("weight_lr_power", low=-math.inf)
+def _shared_options(group: Group) -> dict[str, float]:
+    return {
+        "weight_decay": group.number("weight_decay"),
+        "warmup_steps": group.number("warmup_steps"),
+        "r": group.number("r", low=-math.inf),
+        "weight_lr_power": group.number("weight_lr_power", low=-math.inf),
+    }
 
 
 class AdamWScheduleFree(ScheduleFree):
-    """AdamW that needs a warm-up, but no decay of the rate and no number of steps."""
+    """AdamW that needs a warm-up, but no decay of the learning rate and no fixed number of steps.
+
+    It has the arguments and defaults of `schedulefree`, and loads its checkpoints.
+
+    At its t-th update, a weight w with the gradient g changes as follows:
+
+        v = β₂·v + (1 − β₂)·g²
+        u = g / (√(v / (1 − β₂ᵗ)) + ε) + λ·w
+        γ = lr·min(t / warmup_steps, 1)
+        c = tʳ·(the largest γ so far)ᵖ
+        z = z − γ·u
+        x = x + c / (the sum of all c so far)·(z − x)
+        w = β₁·x + (1 − β₁)·z
+
+    Gradients are taken at w, but the model to evaluate is the average x. Call `eval()` before you evaluate or save the
+    model, and `train()` before the next step. It starts in training mode.
+
+    Args:
+        params: The parameters, `(name, parameter)` pairs, or parameter groups.
+        lr: The learning rate.
+        betas: The share β₁ of the average x in w, and the decay β₂ of v.
+        eps: The ε that keeps the divisor above zero.
+        weight_decay: The weight decay λ.
+        warmup_steps: The number of updates over which the learning rate rises linearly to `lr`.
+        r: The power of t in an update's weight c in the average.
+        weight_lr_power: The power p of the largest learning rate so far in that weight.
+        foreach: Accepted as in the original, and ignored: every step is fused.
+        maximize: Maximizes the objective instead of minimizing it.
+
+    Example:
+        >>> import torch
+        >>> import fusedstep as fs
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = fs.AdamWScheduleFree([weight], lr=0.1)
+        >>> for _ in range(2):
+        ...     weight.grad = torch.tensor([3.0, -4.0])
+        ...     optimizer.step()
+        >>> optimizer.eval()
+        >>> weight.detach()
+        tensor([0.8500, 1.1500])
+        >>> optimizer.train()
+        >>> weight.detach()
+        tensor([0.8450, 1.1550])
+
+    Reference:
+        Defazio et al., "The Road Less Scheduled", arXiv 2405.15682.
+    """
 
     def __init__(
         self,
@@ -138,17 +186,61 @@ class AdamWScheduleFree(ScheduleFree):
         maximize: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, own_arguments(locals()) | {"train_mode": True}, keywords)
+        super().__init__(params, own_arguments(locals()) | {"train_mode": True}, **keywords)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
         beta, beta2 = group.betas()
         beta = checks.number("betas[0]", beta, above=True)
-        return AdamWScheduleFreeRule(beta, *_shared_options(group), beta2, group.number("eps"))
+        return AdamWScheduleFreeRule(beta=beta, beta2=beta2, eps=group.number("eps"), **_shared_options(group))
 
 
 class SGDScheduleFree(ScheduleFree):
-    """SGD that needs a warm-up, but no decay of the rate and no number of steps."""
+    """SGD that needs a warm-up, but no decay of the learning rate and no fixed number of steps.
+
+    It has the arguments and defaults of `schedulefree`, and loads its checkpoints.
+
+    At its t-th update, a weight w with the gradient g changes as follows:
+
+        u = g + λ·w
+        γ = lr·min(t / warmup_steps, 1)
+        c = tʳ·(the largest γ so far)ᵖ
+        z = z − γ·u
+        x = x + c / (the sum of all c so far)·(z − x)
+        w = β·x + (1 − β)·z
+
+    Gradients are taken at w, but the model to evaluate is the average x. Call `eval()` before you evaluate or save the
+    model, and `train()` before the next step. It starts in training mode.
+
+    Args:
+        params: The parameters, `(name, parameter)` pairs, or parameter groups.
+        lr: The learning rate.
+        momentum: The share β of the average x in w.
+        weight_decay: The weight decay λ.
+        warmup_steps: The number of updates over which the learning rate rises linearly to `lr`.
+        r: The power of t in an update's weight c in the average.
+        weight_lr_power: The power p of the largest learning rate so far in that weight.
+        foreach: Accepted as in the original, and ignored: every step is fused.
+        maximize: Maximizes the objective instead of minimizing it.
+
+    Example:
+        >>> import torch
+        >>> import fusedstep as fs
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = fs.SGDScheduleFree([weight], lr=0.1)
+        >>> for _ in range(2):
+        ...     weight.grad = torch.tensor([3.0, -4.0])
+        ...     optimizer.step()
+        >>> optimizer.eval()
+        >>> weight.detach()
+        tensor([0.5500, 1.6000])
+        >>> optimizer.train()
+        >>> weight.detach()
+        tensor([0.5350, 1.6200])
+
+    Reference:
+        Defazio et al., "The Road Less Scheduled", arXiv 2405.15682.
+    """
 
     def __init__(
         self,
@@ -164,8 +256,9 @@ class SGDScheduleFree(ScheduleFree):
         maximize: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, own_arguments(locals()) | {"train_mode": True}, keywords)
+        super().__init__(params, own_arguments(locals()) | {"train_mode": True}, **keywords)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
-        return SGDScheduleFreeRule(group.number("momentum", high=1, above=True, below=True), *_shared_options(group))
+        beta = group.number("momentum", high=1, above=True, below=True)
+        return SGDScheduleFreeRule(beta=beta, **_shared_options(group))

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
-from fusedstep.optimizer import Keywords, Optimizer, own_arguments
-from fusedstep.options import Group
+from fusedstep.optimizer import Optimizer, own_arguments
+from fusedstep.options import Group, Keywords
 from fusedstep.rules import Moment, Rule, State, Step, Value, where
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,42 @@ class SGDRule(Rule):
 
 
 class SGD(Optimizer):
-    """`torch.optim.SGD`, fused. `wd_after_momentum=True` keeps the weight decay out of the momentum buffer."""
+    """Stochastic gradient descent, with or without momentum.
+
+    It has the arguments, defaults and state of `torch.optim.SGD`. It takes sparse gradients.
+
+    A weight w with the gradient g changes as follows:
+
+        g = g + λ·w
+        b = μ·b + (1 − τ)·g
+        w = w − lr·b
+
+    Args:
+        params: The parameters, `(name, parameter)` pairs, or parameter groups.
+        lr: The learning rate.
+        momentum: The momentum μ. With 0 there is no buffer.
+        dampening: The share τ of each gradient that is left out of the buffer. The first gradient is taken whole.
+        weight_decay: The weight decay λ.
+        nesterov: Steps along g + μ·b instead of b. It needs momentum, and no dampening.
+        maximize: Maximizes the objective instead of minimizing it.
+        foreach: Accepted as in the original, and ignored: every step is fused.
+        differentiable: Must be False, as autograd cannot see into the kernels.
+        fused: Accepted as in the original, and ignored: every step is fused.
+        wd_after_momentum: Adds λ·w to the step instead of the gradient, which keeps it out of the buffer.
+
+    Example:
+        >>> import torch
+        >>> import fusedstep as fs
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = fs.SGD([weight], lr=0.1, momentum=0.9)
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.7000, 1.4000])
+
+    Reference:
+        Sutskever et al., "On the importance of initialization and momentum in deep learning", ICML, 2013.
+    """
 
     def __init__(
         self,
@@ -64,13 +96,18 @@ class SGD(Optimizer):
         wd_after_momentum: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, own_arguments(locals()), keywords)
+        super().__init__(params, own_arguments(locals()), **keywords)
         check_nesterov(nesterov, momentum, dampening)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
-        numbers = group.nonzero("momentum"), group.number("dampening"), group.nonzero("weight_decay")
-        return SGDRule(*numbers, group.flag("nesterov"), group.flag("wd_after_momentum"))
+        return SGDRule(
+            momentum=group.nonzero("momentum"),
+            dampening=group.number("dampening"),
+            weight_decay=group.nonzero("weight_decay"),
+            nesterov=group.flag("nesterov"),
+            wd_after_momentum=group.flag("wd_after_momentum"),
+        )
 
 
 def check_nesterov(nesterov: bool, momentum: float, dampening: float) -> None:

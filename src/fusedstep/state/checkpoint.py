@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -26,8 +26,6 @@ from fusedstep.state.saved_form import exported
 from fusedstep.state.store import Store
 from fusedstep.util import checks, devices
 
-_OURS_TO_KEEP = ("params", "param_names", "master_weights", "state_format", "offload", "capturable")
-
 
 @dataclass(frozen=True)
 class Owner:
@@ -36,6 +34,7 @@ class Owner:
     lineage: list[str]  # the names of its class and of that one's bases
     defaults: dict[str, Any]
     fixed: Mapping[str, Any]  # options that its class sets, whatever a checkpoint says
+    kept: Collection[str]  # options of a group that stay as the user has set them, such as the formats
     settings: Settings
     param_groups: list[dict[str, Any]]
     store: Store
@@ -231,7 +230,8 @@ def _merge(owner: Owner, live: dict[str, Any], saved: Mapping[str, Any]) -> dict
     if (other := recognise.other_class(saved, owner.lineage, owner.defaults)) is not None:
         kept = ", ".join(moment.key for moment in owner.options(live).rule.moments()) or "no moment"
         raise ValueError(f"the checkpoint is of torch's {other}, not of {owner.lineage[0]}, which keeps {kept}")
-    if progress.KEY in saved and (missing := owner.defaults.keys() - saved.keys() - {*_OURS_TO_KEEP, *CAUTIONS}):
+    untouched = {"params", "param_names", *owner.kept}
+    if progress.KEY in saved and (missing := owner.defaults.keys() - saved.keys() - {*untouched, *CAUTIONS}):
         raise ValueError(f"a group of the checkpoint lacks {', '.join(sorted(missing))}: is it another optimizer's?")
     for key, value in saved.items():
         if value is None and live.get(key) is True and key not in ("foreach", "fused"):
@@ -240,7 +240,7 @@ def _merge(owner: Owner, live: dict[str, Any], saved: Mapping[str, Any]) -> dict
         raise ValueError("the checkpoint was trained with correct_bias=False, which this optimizer cannot go on with")
     # BertAdam's "schedule" is an option of the groups, unless the constructor was given a function.
     keywords = (key for key in SETTINGS if key not in owner.defaults or getattr(owner.settings, key) is not None)
-    ignored = {*_OURS_TO_KEEP, progress.KEY, *keywords}
+    ignored = {*untouched, progress.KEY, *keywords}
     return live | convert.copied({key: value for key, value in saved.items() if key not in ignored}) | dict(owner.fixed)
 
 

@@ -33,10 +33,10 @@ def check(
 
     def run(backend: str, device: str, dtype: torch.dtype) -> list[torch.Tensor]:
         params = [torch.nn.Parameter(x.to(device, dtype, copy=True)) for x in start]
-        live = optimizer(params, backend=backend, **options)  # type: ignore[call-arg]
+        live = optimizer(params, backend=backend, **options)
         for k, given in enumerate(gradients):
             if k == steps // 2 and dtype is not torch.float64:
-                saved, live = copy.deepcopy(live.state_dict()), optimizer(params, backend=backend, **options)  # type: ignore[call-arg]
+                saved, live = copy.deepcopy(live.state_dict()), optimizer(params, backend=backend, **options)
                 live.load_state_dict(saved)
             live.apply_gradients((g.to(device, dtype), p) for g, p in zip(given, params, strict=True))
         return [live.master(param).detach().cpu().double() for param in params]

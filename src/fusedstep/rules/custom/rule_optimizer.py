@@ -6,48 +6,67 @@ import dataclasses
 import inspect
 import math
 import numbers
+import typing
+from collections.abc import Callable
+from inspect import Parameter
 from typing import Any, ClassVar
 
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats.weights import MASTER_ARRAYS, WEIGHT
 from fusedstep.compiler.programs import GRADIENT
 from fusedstep.compiler.rule import Rule, static
-from fusedstep.optimizer import Optimizer
-from fusedstep.options import SETTINGS, Group
+from fusedstep.optimizer import Optimizer, own_arguments
+from fusedstep.options import GROUP_KEYS, OPTIONS, Group, Scope, show_keywords
 from fusedstep.state import progress
-from fusedstep.util import checks
+from fusedstep.util import checks, signatures
 
-_OUR_OPTIONS = {"params", "lr", "maximize", "master_weights", "state_format", "is_embedding", progress.KEY, *SETTINGS}
 _OUR_STATE = {WEIGHT, GRADIENT, passes.COUNT, passes.ROW_COUNTS, passes.AVERAGE, *MASTER_ARRAYS}
+_KEYWORDS = Parameter("keywords", Parameter.VAR_KEYWORD)
 
 
 class RuleOptimizer(Optimizer):
-    """Subclass it with a rule. The rule's fields become the options, and `spec` is its name in `from_spec`.
+    """Subclass it with a rule, as `class Mine(RuleOptimizer, rule=MyRule, lr=1e-3, spec="mine")`.
 
-    >>> import dataclasses
-    >>> @dataclasses.dataclass(frozen=True)
-    ... class SignRule(fs.rules.Rule):
-    ...     def update(self, w, g, s, step):
-    ...         return w - step.lr * fs.rules.sign(g)
-    >>> class SignSGD(fs.rules.RuleOptimizer, rule=SignRule, lr=0.1):
-    ...     pass
-    >>> weight = torch.nn.Parameter(torch.ones(2))
-    >>> weight.grad = torch.tensor([3.0, -4.0])
-    >>> SignSGD([weight]).step()
-    >>> weight.detach()
-    tensor([0.9000, 1.1000])
+    The rule's fields become the optimizer's options. `lr` is its default learning rate, and `spec` is its name in
+    `from_spec`.
+
+    Example:
+        >>> import dataclasses
+        >>> import torch
+        >>> import fusedstep as fs
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class SignRule(fs.rules.Rule):
+        ...     def update(self, w, g, s, step):
+        ...         return w - step.lr * fs.rules.sign(g)
+        >>> class SignSGD(fs.rules.RuleOptimizer, rule=SignRule, lr=0.1):
+        ...     pass
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> weight.grad = torch.tensor([3.0, -4.0])
+        >>> SignSGD([weight]).step()
+        >>> weight.detach()
+        tensor([0.9000, 1.1000])
     """
 
-    __signature__: ClassVar[inspect.Signature]
     _class: ClassVar[type[Rule]]
+    _arguments: ClassVar[list[Parameter]]  # of the constructor, without the keywords of every optimizer
 
     def __init_subclass__(cls, rule: type[Rule] | None = None, lr: float = 1e-3, spec: str | None = None) -> None:
-        super().__init_subclass__()
         if rule is not None:
             _check_class(rule)
-            cls._class, cls.__signature__ = rule, _signature(rule, lr)
+            cls._class = rule
+            cls._arguments = _arguments(rule, lr)
+            cls._rule_fields = [field.name for field in dataclasses.fields(rule)]
+            cls.__doc__ = _docstring(cls.__doc__, rule)
+            if "__init__" not in vars(cls):
+                cls.__init__ = _constructor(cls, cls._arguments)  # type: ignore[method-assign]
+        if hasattr(cls, "_class") and signatures.variable_keywords(vars(cls).get("__init__")):
+            # A constructor that the user wrote takes, through its `**`, whatever it does not name.
+            signatures.add_keywords(cls.__init__, cls._arguments[1:])
+            show_keywords(cls.__init__, cls)
+        super().__init_subclass__()
         if spec is not None:
             from fusedstep.spec import register
 
@@ -56,10 +75,9 @@ class RuleOptimizer(Optimizer):
     def __init__(self, params: ParamsT, *args: Any, **keywords: Any) -> None:
         if not hasattr(self, "_class"):
             raise TypeError("subclass RuleOptimizer with a rule: `class Mine(RuleOptimizer, rule=MyRule): pass`")
-        bound = self.__signature__.bind(params, *args, **keywords)
+        bound = inspect.Signature([*self._arguments, _KEYWORDS]).bind(params, *args, **keywords)
         bound.apply_defaults()
-        own = {name: value for name, value in bound.arguments.items() if name not in ("params", "keywords")}
-        super().__init__(params, own, bound.arguments["keywords"])
+        super().__init__(params, own_arguments(bound.arguments), **bound.arguments["keywords"])
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
@@ -77,16 +95,51 @@ def _check_class(rule: type[Rule]) -> None:
         raise TypeError(f"rule= takes a subclass of fusedstep.rules.Rule, not {rule!r}")
     if "__dataclass_fields__" not in vars(rule):
         raise TypeError(f"{rule.__name__} must be decorated with @dataclasses.dataclass(frozen=True)")
-    if taken := _OUR_OPTIONS.intersection(field.name for field in dataclasses.fields(rule)):
+    # A field may have the name of an option that groups have only if it is given. That name is then the rule's.
+    in_use = [name for name, option in OPTIONS.items() if option.scope is not Scope.GROUP_IF_GIVEN]
+    if taken := {*in_use, *GROUP_KEYS, progress.KEY}.intersection(field.name for field in dataclasses.fields(rule)):
         raise TypeError(f"{min(taken)!r} is an option of every optimizer, so it cannot be a field of {rule.__name__}")
 
 
-def _signature(rule: type[Rule], lr: float) -> inspect.Signature:
-    kinds, empty = inspect.Parameter, inspect.Parameter.empty
-    first = [kinds("params", kinds.POSITIONAL_OR_KEYWORD), kinds("lr", kinds.POSITIONAL_OR_KEYWORD, default=lr)]
-    defaults = {f.name: empty if f.default is dataclasses.MISSING else f.default for f in dataclasses.fields(rule)}
-    named = [kinds(name, kinds.KEYWORD_ONLY, default=x) for name, x in (defaults | {"maximize": False}).items()]
-    return inspect.Signature([*first, *named, kinds("keywords", kinds.VAR_KEYWORD)])
+def _arguments(rule: type[Rule], lr: float) -> list[Parameter]:
+    try:
+        types = typing.get_type_hints(rule)
+    except Exception:  # an annotation is any expression, and may name what only a type checker sees
+        types = {}
+    arguments = [
+        Parameter("params", Parameter.POSITIONAL_OR_KEYWORD, annotation=ParamsT),
+        Parameter("lr", Parameter.POSITIONAL_OR_KEYWORD, default=lr, annotation=float | Tensor),
+    ]
+    for field in dataclasses.fields(rule):
+        default = Parameter.empty if field.default is dataclasses.MISSING else field.default
+        annotation = types.get(field.name, Any)
+        arguments.append(Parameter(field.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation))
+    return [*arguments, Parameter("maximize", Parameter.KEYWORD_ONLY, default=False, annotation=bool)]
+
+
+def _constructor(cls: type[Any], arguments: list[Parameter]) -> Callable[..., None]:
+    """An `__init__` of the class's own, which carries its signature and leaves the work to its bases."""
+
+    def __init__(self: Any, /, *args: Any, **keywords: Any) -> None:
+        super(cls, self).__init__(*args, **keywords)
+
+    __init__.__module__ = cls.__module__
+    __init__.__qualname__ = f"{cls.__qualname__}.__init__"
+    __init__.__annotations__ = {"return": None}
+    signatures.declare(__init__, [Parameter("self", Parameter.POSITIONAL_OR_KEYWORD), *arguments, _KEYWORDS])
+    return __init__
+
+
+def _docstring(written: str | None, rule: type[Rule]) -> str:
+    """What the user wrote for the optimizer, or else for the rule, with a list of the arguments if it has none."""
+    is_written = rule.__doc__ and not rule.__doc__.startswith(f"{rule.__name__}(")  # or `dataclass` made it up
+    text = written or (rule.__doc__ if is_written else None) or f"The optimizer of `{rule.__name__}`."
+    if "Args:" in text:
+        return text
+    meanings = {"params": "The parameters, `(name, parameter)` pairs, or parameter groups.", "lr": "The learning rate."}
+    meanings |= {field.name: f"A field of `{rule.__name__}`." for field in dataclasses.fields(rule)}
+    meanings["maximize"] = "Maximizes the objective instead of minimizing it."
+    return signatures.with_section(text, signatures.section("Args", meanings))
 
 
 def _read(field: dataclasses.Field[Any], value: Any) -> Any:
