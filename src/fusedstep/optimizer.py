@@ -16,7 +16,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from fusedstep.backends import choice
-from fusedstep.compat import inherit, internals, old_pickles
+from fusedstep.compat import inherit, internals, modes, old_pickles
 from fusedstep.compiler import passes
 from fusedstep.compiler.rule import Rule
 from fusedstep.engine.engine import Engine, Scaling
@@ -39,7 +39,7 @@ from fusedstep.report import StepReport
 from fusedstep.state import checkpoint, copies, progress
 from fusedstep.util import checks, devices, signatures
 from fusedstep.util.signals import Uninterrupted
-from fusedstep.weights import masters, views
+from fusedstep.weights import export, masters, views
 
 _R = TypeVar("_R")
 
@@ -81,6 +81,7 @@ class Optimizer(torch.optim.Optimizer):
         if signatures.variable_keywords(vars(cls).get("__init__")) == "keywords":
             show_keywords(cls.__init__, cls)
 
+    @internals.uncompiled
     def __init__(self, params: ParamsT, defaults: dict[str, Any], **keywords: Unpack[Keywords]) -> None:
         given: dict[str, Any] = dict(keywords)
         for key in given.keys() - OPTIONS.keys():
@@ -159,6 +160,7 @@ class Optimizer(torch.optim.Optimizer):
 
     # Groups
 
+    @internals.uncompiled
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         is_anothers = isinstance(param_group, dict) and progress.KEY in param_group
         if is_anothers:
@@ -252,22 +254,29 @@ class Optimizer(torch.optim.Optimizer):
 
     # Other views of the weights
 
+    @internals.uncompiled
     def master(self, param: torch.Tensor) -> torch.Tensor:
         """A copy of the parameter's full-precision value: fp32, or the parameter's own dtype if that is wider."""
         return masters.read(self._engine, self.param_groups, param)
 
+    @internals.uncompiled
     def set_master(self, param: torch.Tensor, value: torch.Tensor) -> None:
         """Sets a weight and its master from a full-precision value. The moments and the average stay as they are."""
         masters.write(self._engine, self.param_groups, param, value)
 
+    @internals.uncompiled
     def export(self, model: torch.nn.Module, averaged: bool = False) -> dict[str, Any]:
         """A copy of `model.state_dict()` with the masters, or the moving average, in place of the weights."""
-        return masters.export(self._engine, self.param_groups, model, checks.flag("averaged", averaged))
+        can_offload = "offload" in self._group_options()
+        offloaded = [g for g, group in enumerate(self.param_groups) if can_offload and group.get("offload")]
+        return export.export(self._engine, self.param_groups, model, checks.flag("averaged", averaged), offloaded)
 
+    @internals.uncompiled
     def predicted(self, steps: float) -> contextlib.AbstractContextManager[None]:
         """Shows the weights as they are expected to be `steps` updates from now, and restores them on leaving."""
         return views.predicted(self._engine, self.param_groups, steps, type(self).__name__)
 
+    @internals.uncompiled
     def averaged(self, model: torch.nn.Module | None = None) -> contextlib.AbstractContextManager[None]:
         """Shows the moving average that `ema=` keeps in place of the weights, and restores them on leaving.
 
@@ -277,20 +286,23 @@ class Optimizer(torch.optim.Optimizer):
 
     # Saving
 
+    @internals.uncompiled
     def state_dict(self) -> dict[str, Any]:
         before, after = internals.save_hooks(self)
         for hook in before:
             hook(self)
-        with self._engine.lock:
+        with self._engine.lock, modes.set_aside():
             saved = checkpoint.save(_as_owner(self))
         for hook in after:
             saved = result if (result := hook(self, saved)) is not None else saved
         return saved
 
+    @internals.uncompiled
     def share_memory(self) -> None:
         """Makes all state now and moves it to shared memory, so that several processes can update it together."""
+        modes.refuse_fake("share_memory()")
         engine = self._engine
-        with engine.lock, devices.outside_autograd():
+        with engine.lock, modes.set_aside():
             engine.groups.read(self.param_groups, engine.settings)
             for index, param in enumerate(engine.groups.param_list.params):
                 layout, entry = masters.prepared(engine, index)
@@ -298,19 +310,23 @@ class Optimizer(torch.optim.Optimizer):
                     entry[key].share_memory_()
                 engine.store.put(param, entry)
 
+    @internals.uncompiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint of fusedstep's or of torch's. One that does not fit is refused, with nothing changed."""
         prepare_loading(self, state_dict)()
 
+    @internals.uncompiled
     def __getstate__(self) -> dict[str, Any]:
         """It names no internal class, so that any later release can open it."""
         engine = self._engine
-        state, users_keys = copies.pack(self.state, engine.settings.ema is not None)
+        with modes.set_aside():
+            state, users_keys = copies.pack(self.state, engine.settings.ema is not None)
         settings = {key: getattr(engine.settings, key) for key in SETTINGS}
         own = {"settings": settings, "progress": engine.store.progress, "users_keys": users_keys}
         own["buffers"] = engine.store.buffers.averages
         return {"defaults": self.defaults, "param_groups": self.param_groups, "state": state, "fusedstep": own}
 
+    @internals.uncompiled
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(old_pickles.optimizer(state))
         own = state.pop("fusedstep", None)
@@ -370,14 +386,17 @@ def _as_owner(optimizer: Optimizer) -> checkpoint.Owner:
 
 def prepare_loading(optimizer: Optimizer, saved: dict[str, Any]) -> Callable[[], None]:
     """Checks and copies a checkpoint, and returns the function that installs it."""
-    engine, (before, after) = engine_of(optimizer), internals.load_hooks(optimizer)
+    modes.refuse_fake("load_state_dict()")
+    engine = engine_of(optimizer)
+    before, after = internals.load_hooks(optimizer)
     for hook in before:
         saved = dict(saved)
         saved = hook(optimizer, saved) or saved
-    install = checkpoint.prepare_loading(_as_owner(optimizer), saved)
+    with modes.set_aside():
+        install = checkpoint.prepare_loading(_as_owner(optimizer), saved)
 
     def finish() -> None:
-        with engine.lock, Uninterrupted():
+        with engine.lock, Uninterrupted(), modes.set_aside():
             install()
             engine.forget_the_last_step()
             inherit.offer(engine, _family(optimizer))

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.tensor import distribute_tensor
+from torch.distributed.tensor import Replicate, distribute_tensor
 from world import network, on_ranks, shard, whole
 
 import fusedstep as fs
@@ -49,6 +49,26 @@ def run(directory):
     assert_exports(train(*second, range(2, 4)), expected)
     with second[1].averaged():
         assert_exports(second[1].export(second[0]), expected)
+    export_through_a_hook(*second, expected)
+
+
+def reshape(module, saved, prefix, _):
+    weight = saved.pop("0.weight")
+    saved["q"], saved["k"] = weight.chunk(2)
+    saved["joined"] = torch.cat([weight.T, saved.pop("2.weight")])
+    last = module[4].weight  # not by way of the state dict, and with an empty shard on one rank
+    saved["gathered"] = whole(last)
+    saved["replicated"] = 2 * (last.redistribute(placements=[Replicate()]) if hasattr(last, "placements") else last)
+
+
+def export_through_a_hook(model, optimizer, average):
+    reference = network()
+    reference.register_buffer("level", torch.zeros(2))
+    reference.load_state_dict(average)
+    for each in (model, reference):
+        each.register_state_dict_post_hook(reshape)
+    model(torch.ones(1, 5, dtype=torch.bfloat16))  # which leaves gathered weights in the model
+    assert_exports(optimizer.export(model, averaged=True), reference.state_dict())
 
 
 def test_two_ranks_export_what_one_process_does_across_a_resume(tmp_path):

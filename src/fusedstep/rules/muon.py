@@ -257,7 +257,7 @@ class Muon(Optimizer):
     @property
     def routing(self) -> dict[str, str]:
         """Each parameter's name, with "muon" or "adamw"."""
-        param_list = self._engine.groups.read_params(self.param_groups)
+        param_list = engine_of(self).groups.read_params(self.param_groups)
         kinds = ["muon" if group["use_muon"] else "adamw" for group in self.param_groups]
         return {name: kinds[g] for name, g in zip(param_list.names, param_list.groups, strict=True)}
 

@@ -11,18 +11,16 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedstep.optimizer import Optimizer, own_arguments
+from fusedstep.compat import internals
+from fusedstep.optimizer import Optimizer, engine_of, own_arguments
 from fusedstep.options import Group, GroupOptions, Keywords
 from fusedstep.rules import Kind, Moment, Rule, State, Step, Value, lerp, maximum, minimum, sqrt, where
-from fusedstep.util import checks, devices
-from fusedstep.util.signals import Uninterrupted
-
-_TRAINING_POINT = "weights before eval()"  # no identifier, so a distributed checkpoint may leave it out
+from fusedstep.util import checks
+from fusedstep.weights import evaluation
 
 
 @dataclass(frozen=True)
@@ -68,37 +66,15 @@ class AdamWScheduleFreeRule(SGDScheduleFreeRule):
 class ScheduleFree(Optimizer):
     """It starts in training mode. Call `eval()` before evaluating or saving the model, and `train()` to go on."""
 
+    @internals.uncompiled
     def eval(self) -> None:
-        """Puts the average in place of the weights."""
-        self._switch(train_mode=False)
+        """Puts the average in place of the weights: of all of them, or after an error, of none."""
+        evaluation.switch(engine_of(self), self.param_groups, train_mode=False)
 
+    @internals.uncompiled
     def train(self) -> None:
         """Puts back the weights, bit for bit. One that was changed in between goes on from its new value."""
-        self._switch(train_mode=True)
-
-    def _switch(self, train_mode: bool) -> None:
-        groups = [group for group in self.param_groups if group["train_mode"] != train_mode]
-        with self._engine.lock, Uninterrupted(), devices.outside_autograd():
-            for group in groups:
-                beta = getattr(self._check_options(group).rule, "beta")  # noqa: B009
-                for param in dict.fromkeys(group["params"]):
-                    if "z" in self.state.get(param, {}):
-                        self.set_master(param, self._other_point(param, beta, train_mode))
-                group["train_mode"] = train_mode
-
-    def _other_point(self, param: Tensor, beta: float, train_mode: bool) -> Tensor:
-        now, state = self.master(param), self.state[param]
-        # The template of a distributed checkpoint has had no update, so its z has not yet begun.
-        z = state["z"].to(now.device) if int(state["step"]) else now
-        if not train_mode:
-            state[_TRAINING_POINT] = now
-            return now + (now - z) * (1 / beta - 1)
-        derived, before = now + (z - now) * (1 - beta), state.pop(_TRAINING_POINT, None)
-        if before is None or before.shape != now.shape:
-            return derived
-        before, shown = before.to(now), param.clone()
-        self.set_master(param, before + (before - z) * (1 / beta - 1))
-        return torch.where(param == shown, before, derived)  # where the weight is still what eval() made it
+        evaluation.switch(engine_of(self), self.param_groups, train_mode=True)
 
     @classmethod
     def _options(cls, group: Group) -> GroupOptions:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
 
 from fusedstep.backends.torch.torch_backend import run_once
-from fusedstep.compat import norm_layers, surgery
+from fusedstep.compat import modes, norm_layers, surgery
 from fusedstep.compiler import passes, rule
 from fusedstep.compiler.formats.weights import WEIGHT
 from fusedstep.engine.engine import Engine
 from fusedstep.engine.guards.scan import mark_written
 from fusedstep.parallel import fsdp, shards
-from fusedstep.state import convert
-from fusedstep.util import checks, devices, overlap, wrappers
+from fusedstep.util import checks, overlap, wrappers
 from fusedstep.util.signals import Uninterrupted
 from fusedstep.weights import masters
 from fusedstep.weights.masters import ParamGroups
@@ -24,8 +24,10 @@ from fusedstep.weights.masters import ParamGroups
 def predicted(
     engine: Engine, param_groups: ParamGroups, steps: float, owner: str
 ) -> contextlib.AbstractContextManager[None]:
-    steps, groups = checks.number("steps", steps), engine.groups
-    groups.read(param_groups, engine.settings)
+    groups = engine.groups
+    with modes.set_aside():  # a number may be a tensor
+        steps = checks.number("steps", steps)
+        groups.read(param_groups, engine.settings)
     if not all(passes.needs(options.rule).predicts for options in groups.statics):
         raise ValueError(f"predicted() needs SGD with momentum or the Adam family, not this {owner}")
 
@@ -39,7 +41,8 @@ def predicted(
             run_once(rounds, operand := layout.operand(0, param, entry), inputs)
             wrappers.write_back(shards.local(param), operand.arrays[WEIGHT])
 
-    return _replaced(engine, param_groups, "predicted", write if steps else lambda index: None)
+    view = functools.partial(_replaced, engine, param_groups, "predicted", write if steps else lambda index: None)
+    return modes.UncompiledContext(view)
 
 
 def averaged(
@@ -59,7 +62,7 @@ def averaged(
         with _replaced(engine, param_groups, "averaged", write), _buffers_replaced(engine, model):
             yield
 
-    return view()
+    return modes.UncompiledContext(view)
 
 
 @contextlib.contextmanager
@@ -77,16 +80,16 @@ def _buffers_replaced(engine: Engine, model: torch.nn.Module | None) -> Iterator
         and buffer.layout is torch.strided
         and not overlap.overlaps_itself(buffer)
     ]
-    with devices.outside_autograd():
+    with modes.set_aside():
         originals = [buffer.clone() for _, _, buffer in found]
     try:
-        with devices.outside_autograd():
+        with modes.set_aside():
             averages = engine.store.buffers.by_id(engine.settings)
             for _, _, buffer in found:
                 buffer.copy_(averages.get(id(buffer), buffer))
         yield
     finally:
-        with Uninterrupted(), devices.outside_autograd():
+        with Uninterrupted(), modes.set_aside():
             for (module, name, buffer), original in zip(found, originals, strict=True):
                 if getattr(module, name, None) is buffer and buffer.shape == original.shape:
                     buffer.copy_(original)
@@ -94,28 +97,25 @@ def _buffers_replaced(engine: Engine, model: torch.nn.Module | None) -> Iterator
                     setattr(module, name, buffer.copy_(original))
 
 
-def _can_be_written(param: torch.Tensor) -> bool:
-    """A frozen parameter may have been emptied or freed since its last update."""
-    return convert.is_at_hand(param) and (param.requires_grad or convert.has_memory(param))
-
-
 @contextlib.contextmanager
 def _replaced(engine: Engine, param_groups: ParamGroups, name: str, write: Callable[[int], None]) -> Iterator[None]:
-    engine.groups.read(param_groups, engine.settings)
+    modes.refuse_fake(f"{name}()")
+    with modes.set_aside():
+        engine.groups.read(param_groups, engine.settings)
     params = engine.groups.param_list.params
     originals: dict[torch.Tensor, torch.Tensor] = {}
     with engine.showing(name):
-        fsdp.drop_gathered_copies(params)
         try:
-            with engine.lock, devices.outside_autograd():
+            with engine.lock, modes.set_aside():
+                fsdp.drop_gathered_copies(params)
                 for index, param in enumerate(params):
-                    if engine.store.state.get(param) and _can_be_written(param):
+                    if engine.store.state.get(param) and masters.can_be_written(param):
                         originals[param] = shards.local(param).clone()
                         write(index)
-            mark_written([*originals, *map(shards.local, originals)])
+                mark_written([*originals, *map(shards.local, originals)])
             yield
         finally:
-            with Uninterrupted(), devices.outside_autograd():
+            with Uninterrupted(), modes.set_aside():
                 fsdp.drop_gathered_copies(params)
                 for param, original in originals.items():
                     shards.local(param).copy_(original)
