@@ -6,6 +6,7 @@
 import ast
 from pathlib import Path
 
+import pytest
 import torch
 
 import fusedstep as fs
@@ -13,21 +14,78 @@ from fusedstep.compat import internals
 
 SOURCE = Path(fs.__file__).parent
 KEEPERS = {"compat/internals.py", "compat/modes.py", "parallel/ddp.py", "parallel/reducer.py", "parallel/fsdp.py"}
+SELF = ("self", "cls", "super()")
 NAMED_TUPLES = {"_fields", "_make", "_replace"}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def defined_in(cls):
+    """The names that a class's body binds, and those that its methods set on `self` or `cls`."""
+    names = {node.name for node in cls.body if isinstance(node, ast.FunctionDef)}
+    for statement in cls.body:
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) in SELF:
+                names.add(node.attr)
+            elif isinstance(node, ast.Name) and isinstance(statement, ast.Assign | ast.AnnAssign):
+                names.add(node.id)
+    return names
+
+
+def intrusions(source, is_home=False):
+    """The private names that a module uses, though they are another's.
+
+    A class may use its own members on any object, and those that it inherits on itself. With `is_home`, the module's
+    functions may use its classes' members too.
+    """
+    tree, found = ast.parse(source), set()
+    classes = {node: defined_in(node) for node in ast.walk(tree) if isinstance(node, ast.ClassDef)}
+    for statement in tree.body:
+        own = set().union(*classes.values()) if is_home else classes.get(statement, set())
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Attribute) and node.attr not in NAMED_TUPLES:
+                owner, name = ast.unparse(node.value), node.attr
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr", "delattr"):
+                owner, name = ast.unparse(node.args[0]), str(getattr(node.args[1], "value", ""))
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                paths = [f"{getattr(node, 'module', None) or ''}.{alias.name}".lstrip(".") for alias in node.names]
+                found.update(path for path in paths if any(map(is_private, path.split("."))))
+                continue
+            else:
+                continue
+            # The engine is the one member that even a subclass must ask for, with `engine_of`.
+            is_allowed = owner in SELF and (name != "_engine" or name in own)
+            if is_private(name) and not is_allowed and (name not in own or (name == "_engine" and not is_home)):
+                found.add(f"{owner}.{name}")
+    return sorted(found)
 
 
 def test_no_other_module_reaches_into_private_members():
     found = []
     for path in SOURCE.rglob("*.py"):
-        name, tree = path.relative_to(SOURCE).as_posix(), ast.parse(path.read_text(encoding="utf-8"))
+        name = path.relative_to(SOURCE).as_posix()
+        reached = intrusions(path.read_text(encoding="utf-8"), is_home=name == "optimizer.py")
         if name in KEEPERS or name.startswith(("integrations/", "cli/bench/")):  # those stand in for other libraries
-            continue
-        attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
-        own = {node.attr for node in attributes if ast.unparse(node.value) in ("self", "cls", "super()")}
-        own |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)} | NAMED_TUPLES
-        private = {node.attr for node in attributes if node.attr.startswith("_") and not node.attr.endswith("__")}
-        found += [f"{name}: {attribute}" for attribute in private - own]
+            reached = [each for each in reached if each.endswith("._engine")]
+        found += [f"{name}: {each}" for each in reached]
     assert not found
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("class A:\n def f(self, o):\n  self._engine = o._engine", ["o._engine"]),
+        ("class A(Optimizer):\n def f(self):\n  return self._engine", ["self._engine"]),
+        ("class A:\n def _f(self): pass\ndef g(t):\n return t._f", ["t._f"]),
+        ("getattr(t, '_version', 0)", ["t._version"]),
+        ("from torch._C import x\nfrom torch import _dynamo", ["torch._C.x", "torch._dynamo"]),
+        ("class A:\n def f(self, other):\n  self._x = other._x + self._inherited", []),
+    ],
+)
+def test_the_search_finds_what_it_should(source, expected):
+    assert intrusions(source) == expected
 
 
 def test_the_c_interface_is_there():
