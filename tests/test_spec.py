@@ -125,6 +125,18 @@ def test_the_default_warm_up(name):
         ("adam_cosine", {"schedule": abs}, "schedule of its own"),
         ("bertadam", {}, "no default for lr"),
         ("rprop,etas=0.5", {}, "as a keyword"),
+        ("rprop,etas=0.5", {}, "write eta1=...,eta2=..."),
+        ("adamw,schedule=cosine", {}, "invalid schedule: 'cosine' .*'warmup_cosine'"),
+        ("adamw,schedule.warmup=5", {}, "invalid schedule: None"),
+        ("adamw,schedule=warmup_cosine,schedule.warmup=5", {}, "add 'schedule.total=...'"),
+        ("adamw,schedule=warmup_constant,schedule.total=5", {}, "Valid are: schedule.warmup$"),
+        ("adamw,schedule=warmup_constant,schedule.warmup=x", {}, "warmup: 'x'"),
+        ("adam_cosine,schedule=warmup_constant,schedule.warmup=1", {}, "schedule of its own"),
+        ("adamw,spike_guard=6", {}, "write true, or spike_guard.sigmas"),
+        ("adamw,spike_guard=false,spike_guard.window=9", {}, "must be true or left out"),
+        ("adamw,spike_guard.sigma=3", {}, "did you mean 'spike_guard.sigmas'"),
+        ("muon,adamw.lr=1", {}, "needs the model itself"),
+        ("lion,adamw.lr=1", {}, "unknown lion option 'adamw.lr'"),
         ("asgd,lambd=big", {}, "lambd: 'big'"),
         ("asgd,maximize=no", {}, "maximize: 'no'"),
     ],
@@ -132,6 +144,74 @@ def test_the_default_warm_up(name):
 def test_a_mistake_is_named(spec, keywords, message):
     with pytest.raises(ValueError, match=message):
         build(spec, **keywords)
+
+
+def test_the_numbers_of_other_pairs():
+    assert build("adafactor,eps2=1").defaults["eps"] == (None, 1)
+    defaults = build("rprop,eta1=0.25,step_size2=8").defaults
+    assert (defaults["etas"], defaults["step_sizes"]) == ((0.25, 1.2), (1e-6, 8))
+
+
+def test_a_schedule():
+    optimizer = build("sgd,lr=1,schedule=Warmup_Linear,schedule.warmup=2,schedule.total=6,schedule.floor=0.5")
+    assert rates(optimizer, 7) == list(map(fs.schedules.WarmupLinear(2, 6, 0.5), range(1, 8)))
+
+
+@pytest.mark.parametrize(
+    ("items", "reason"),
+    [
+        ("spike_guard=true", "spike"),
+        ("spike_guard.warmup=5", "spike"),
+        ("spike_guard=true,spike_guard.sigmas=500", None),
+        ("spike_guard=false,norm_group=none", None),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:fusedstep skipped")
+def test_the_spike_guard(items, reason):
+    optimizer = build(f"sgd,{items}")
+    rates(optimizer, 20)
+    [weight] = optimizer.param_groups[0]["params"]
+    assert optimizer.apply_gradients([(torch.full_like(weight, 1e3), weight)]).reason == reason
+
+
+def layers():
+    return torch.nn.ModuleDict({name: torch.nn.Linear(16, 16, bias=False) for name in ("in_A", "in_a", "mid", "head")})
+
+
+def test_muons_adamw_groups_and_overrides():
+    model = layers()
+    spec = "muon,lr=0.5,adamw.lr=0.25,ADAMW.beta2=0.75, Overrides[*_A.*] = AdamW, overrides[m[i]d.weight].LR=2"
+    groups = fs.from_spec(model, spec, adamw={"eps": 0.125}).param_groups
+    found = {name: (group["use_muon"], group["lr"]) for group in groups for name in group["param_names"]}
+    assert [found[f"{name}.weight"] for name in model] == [(False, 0.25), (True, 0.5), (True, 2), (False, 0.25)]
+    assert {(group["betas"], group["eps"]) for group in groups if not group["use_muon"]} == {((0.9, 0.75), 0.125)}
+
+
+@pytest.mark.parametrize(
+    ("item", "message"),
+    [
+        ("adamw.rate=1", "unknown muon option 'adamw.rate'"),
+        ("adamw=1", "did you mean 'adamw.lr'"),
+        ("adamw.beta1=2", "adamw.beta1: 2"),
+        ("overrides[mid.*]=sgd", "must be one of 'muon', 'adamw'"),
+        ("overrides[mid.*].lrr=1", "did you mean 'lr'"),
+        ("overrides[none]=muon", "matches no parameter"),
+    ],
+)
+def test_a_mistake_in_the_routing_is_named(item, message):
+    with pytest.raises(ValueError, match=message):
+        fs.from_spec(layers(), f"muon,{item}")
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_an_error_offers_only_keys_that_a_string_can_set(name):
+    with pytest.raises(ValueError, match="Valid are: ") as error:
+        fs.from_spec(layers(), f"{name},no_such_key=1")
+    offered = set(str(error.value).partition("Valid are: ")[2].split(", "))
+    defaults = fs.from_spec(layers(), f"{name},lr=1").defaults
+    pairs = {key for key, value in defaults.items() if isinstance(value, tuple)} - {"ns_coefficients"}
+    assert offered.isdisjoint({*pairs, "betas", "adamw", "overrides", "ema_buffers", "norm_group"})
+    assert {"lr", "state_format", "spike_guard.sigmas"} <= offered and ("adamw.lr" in offered) == (name == "Muon")
 
 
 def test_the_spec_must_be_a_string():

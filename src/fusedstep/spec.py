@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.optim.optimizer import ParamsT
 from fusedstep import schedules
 from fusedstep.optimizer import Optimizer
 from fusedstep.options import OPTIONS
+from fusedstep.rules import spec_keys
 from fusedstep.rules.adadelta import Adadelta
 from fusedstep.rules.adafactor import Adafactor
 from fusedstep.rules.adagrad import Adagrad
@@ -38,6 +39,9 @@ from fusedstep.util import checks, signatures
 
 _WORDS = {"true": True, "false": False, "none": None}
 _LONGEST = 4096  # characters
+# A string sets each number of these by a key of its own, such as `beta1`.
+_NUMBERED = {"betas": "beta", "eps": "eps", "etas": "eta", "step_sizes": "step_size"}
+_ONLY_AS_KEYWORDS = ("betas", "adamw", "overrides", "ema_buffers", "norm_group")
 
 
 def _inverse_sqrt(
@@ -83,13 +87,26 @@ class _Recipe:
         return [] if self.schedule is None else list(_defaults(self.schedule))
 
     def keys(self) -> list[str]:
-        routing = _defaults(self.cls.for_model) if self.has_model and issubclass(self.cls, Muon) else {}
+        """Of the string and of the keywords beside it."""
+        numbers = [key for parts in self.numbered().values() for key in parts]
+        keys = [*self.arguments(), *numbers, *self.schedule_keys()]
+        if self.has_model and issubclass(self.cls, Muon):
+            keys += [*_defaults(self.cls.for_model), *spec_keys.ROUTING]
         # The signature of a user's subclass may hide the common keywords behind a `**`.
-        return list(dict.fromkeys([*self.arguments(), *self.betas(), *self.schedule_keys(), *routing, *OPTIONS]))
+        keys += [*OPTIONS, *spec_keys.SPIKE_GUARD, *(spec_keys.SCHEDULE if self.takes_schedules() else ())]
+        return list(dict.fromkeys(keys))
 
-    def betas(self) -> dict[str, float]:
-        betas = self.arguments().get("betas")
-        return {f"beta{k}": beta for k, beta in enumerate(betas, 1)} if isinstance(betas, tuple) else {}
+    def numbered(self) -> dict[str, dict[str, Any]]:
+        """For each option that is a tuple, the key and the default of each of its numbers."""
+        return {
+            option: {f"{stem}{k}": number for k, number in enumerate(default, 1)}
+            for option, stem in _NUMBERED.items()
+            if isinstance(default := self.arguments().get(option), tuple)
+        }
+
+    def takes_schedules(self) -> bool:
+        """BertAdam's `schedule` is a word for a schedule of its own."""
+        return not issubclass(self.cls, BertAdam)
 
 
 def _defaults(function: Callable[..., object]) -> dict[str, Any]:
@@ -144,6 +161,7 @@ def from_spec(params: ParamsT | nn.Module, spec: str, **keywords: Any) -> Optimi
 
     Spaces and letter case do not matter. A value is a number, `true`, `false`, `none` or a word: nothing is evaluated.
     As in XLM, `adam` is `AdamW(eps_hat=True, weight_decay=0)`. docs/reference.md lists the names.
+    A key with a dot sets a part of an option, as in `schedule=warmup_constant,schedule.warmup=100`.
     `params` may be the model itself, whose parameters `muon` then sorts as `Muon.for_model` does.
 
     >>> optimizer = fs.from_spec(torch.nn.Linear(2, 1).parameters(), "adam, lr=1e-4, beta2=0.98", clip=5.0)
@@ -173,20 +191,27 @@ def read(
         raise TypeError(f"invalid spec: {checks.shown(spec)} (it must be a string such as 'adam,lr=1e-4')")
     if len(spec) > _LONGEST:
         raise ValueError(f"invalid spec: it has {len(spec):,} characters, and the limit is {_LONGEST:,}")
-    name, *items = (item.strip() for item in spec.lower().split(","))
+    name, *items = (item.strip() for item in spec.split(","))
+    name = name.lower()
     if cls is None and name not in _RECIPES:
-        raise ValueError(_unknown("optimizer", name, _RECIPES))
+        raise ValueError(spec_keys.unknown("optimizer", name, _RECIPES))
     recipe = _RECIPES[name] if cls is None else _Recipe(cls)
     recipe = replace(recipe, presets={**recipe.presets, **fallbacks(recipe.cls)}, has_model=has_model)
     options = _options(name, recipe, [item for item in items if item], keywords)
     arguments = recipe.arguments()
 
-    if options.keys() & (betas := recipe.betas()).keys():
-        if "betas" in options:
-            raise ValueError("give either betas, or beta1 and beta2")
-        options["betas"] = tuple(
-            checks.number(key, options.pop(key, beta), high=1, below=True) for key, beta in betas.items()
-        )
+    for option, parts in recipe.numbered().items():
+        if options.keys() & parts.keys():
+            if option in options:
+                raise ValueError(f"give either {option}, or {' and '.join(parts)}")
+            numbers = {key: options.pop(key, default) for key, default in parts.items()}
+            if option == "betas":
+                numbers = {key: checks.number(key, beta, high=1, below=True) for key, beta in numbers.items()}
+            options[option] = tuple(numbers.values())
+    if recipe.takes_schedules():
+        spec_keys.build_schedule(options)
+    spec_keys.build_spike_guard(options)
+    spec_keys.build_routing(options, recipe.presets)
     if recipe.schedule is not None:
         if options.get("schedule") is not None:
             raise ValueError(f"{name} has a schedule of its own: use 'adam' with schedule=")
@@ -201,20 +226,28 @@ def read(
 def _options(name: str, recipe: _Recipe, items: list[str], keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The spec's items and the keywords together, each known to the optimizer and given once."""
     keys, arguments = recipe.keys(), recipe.arguments()
-    pairs = [key for key, default in arguments.items() if isinstance(default, tuple) and key != "ns_coefficients"]
+    tuples = [key for key, default in arguments.items() if isinstance(default, tuple) and key != "ns_coefficients"]
+    settable = [key for key in keys if key not in (*tuples, *_ONLY_AS_KEYWORDS)]
     options = dict(keywords)
+    for key in [key for key in options if key not in keys]:
+        raise ValueError(spec_keys.unknown(f"{name} option", key, keys))
     for item in items:
         key, _, text = (part.strip() for part in item.partition("="))
+        key, text = spec_keys.normal(key), text.lower()
         if not key or not text:
             raise ValueError(f"invalid item in the spec: {checks.shown(item)} (it must be key=value)")
-        if key in pairs:
-            way = "write beta1=...,beta2=..." if key == "betas" else "pass it to from_spec as a keyword"
+        if key in tuples:
+            way = ",".join(f"{part}=..." for part in recipe.numbered().get(key, ()))
+            way = f"write {way}, or pass it as a keyword" if way else "pass it to from_spec as a keyword"
             raise ValueError(f"{key} is a pair, which a spec cannot hold: {way}")
         if key in options:
             raise ValueError(f"{key} is given twice: as {options[key]!r}, and in the spec as {text!r}")
+        if spec_keys.listed_as(key) in spec_keys.ROUTING and issubclass(recipe.cls, Muon) and not recipe.has_model:
+            raise ValueError(f"{key:.200} sorts a model's parameters, so from_spec needs the model itself")
+        # `none` is what these have by default, so it has always been accepted.
+        if spec_keys.listed_as(key) not in settable and not (key in OPTIONS and text == "none"):
+            raise ValueError(spec_keys.unknown(f"{name} option", key, settable))
         options[key] = _value(text)
-    for key in [key for key in options if key not in keys]:
-        raise ValueError(_unknown(f"{name} option", key, [k for k in keys if k not in pairs or key in keywords]))
     return options
 
 
@@ -223,8 +256,3 @@ def _value(text: str) -> object:
         with contextlib.suppress(ValueError):
             return read(text)
     return _WORDS.get(text, text)
-
-
-def _unknown(what: str, word: str, valid: Collection[str]) -> str:
-    hint = checks.nearest(word, valid)
-    return f"unknown {what} {checks.shown(word)}; did you mean {hint!r}? Valid are: {', '.join(valid)}"
