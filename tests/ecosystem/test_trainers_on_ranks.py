@@ -31,7 +31,7 @@ def assert_reaches_one_process(model):
     torch.testing.assert_close(found, oracle(data(), by_norm(LIMIT), decay).weights, rtol=0, atol=2e-6)
 
 
-def let_accelerate_shard():
+def let_accelerate_shard(saving="SHARDED_STATE_DICT"):
     """Accelerate keeps FSDP2 for accelerators. This lifts that one check, and all the rest is its own code."""
     from accelerate import DistributedType, FullyShardedDataParallelPlugin
     from accelerate.state import AcceleratorState
@@ -41,7 +41,7 @@ def let_accelerate_shard():
     def start_with_fsdp(state, *args, **kwargs):
         start(state, *args, **kwargs)
         if state.distributed_type != DistributedType.FSDP:
-            options = {"fsdp_version": 2, "cpu_ram_efficient_loading": False, "state_dict_type": "SHARDED_STATE_DICT"}
+            options = {"fsdp_version": 2, "cpu_ram_efficient_loading": False, "state_dict_type": saving}
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, FullyShardedDataParallelPlugin(**options)
 
     return mock.patch.object(AcceleratorState, "__init__", start_with_fsdp)
@@ -107,13 +107,17 @@ def with_lightning(folder, sharded):
     assert_reaches_one_process(trainer.lightning_module)
 
 
-def all_three(folder):
-    """In one pair of processes, as importing the libraries takes longer than training."""
-    warnings.filterwarnings("ignore", "fusedstep skipped")
+def as_under_torchrun():
     rank = str(dist.get_rank())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, GROUP_RANK="0", WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     # As torchrun would set them. The process group exists already, so nothing connects to this address.
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", TORCHELASTIC_RUN_ID="test")
+
+
+def all_three(folder):
+    """In one pair of processes, as importing the libraries takes longer than training."""
+    warnings.filterwarnings("ignore", "fusedstep skipped")
+    as_under_torchrun()
     for sharded in (False, True):
         for run in (with_trainer, with_accelerate, with_lightning):
             with let_accelerate_shard() if sharded else contextlib.nullcontext():

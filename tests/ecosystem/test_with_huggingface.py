@@ -247,6 +247,21 @@ def test_a_spec_that_is_not_what_it_seems_warns(build, spec, words):
         build(model=deeper(), optim_args=spec).create_optimizer()
 
 
+@pytest.mark.filterwarnings("error::UserWarning:fusedstep")
+def test_optim_args_reaches_muons_adamw_groups(build):
+    spec = "muon,beta2=0.5,adamw.beta2=0.75,adamw.lr=0.5,overrides[second.bias].lr=2"
+    found = options_by_name(build(model=deeper(), optim_args=spec, adam_beta1=0.25), "lr", "betas")
+    assert (found["second.weight"], found["second.bias"]) == ((0.5, (0.25, 0.75)), (2, (0.25, 0.75)))
+    assert found["first.2.weight"][0] == LR
+
+
+def test_adafactor_with_eps2_of_one_moves_as_far_as_transformers(build):
+    ours, theirs = build(optim_args="adafactor,eps2=1"), build(optim="adafactor")
+    ours.train()
+    theirs.train()
+    assert_reaches(ours.model, weights(theirs.model))
+
+
 def test_prodigy_takes_a_rate_of_one_for_the_default_and_logs_its_estimate(build):
     trainer = build(optim_args="prodigy", learning_rate=transformers.TrainingArguments.learning_rate)
     trainer.train()

@@ -1,27 +1,43 @@
-"""Warns where a spec, laid over settings that were meant for another optimizer, does not do what it seems to."""
+"""Lays a spec over settings that were meant for another optimizer, and warns where it is not what it seems."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from fusedstep import spec
 from fusedstep.optimizer import Optimizer
 from fusedstep.rules.adafactor import Adafactor
+from fusedstep.rules.adam import Adam
+from fusedstep.rules.adamax import Adamax
 from fusedstep.rules.muon import Muon
+from fusedstep.rules.nadam import NAdam
 from fusedstep.rules.prodigy import Prodigy
+from fusedstep.rules.radam import RAdam
+from fusedstep.rules.schedule_free import AdamWScheduleFree
 
+ADAMS = (Adam, Adamax, NAdam, RAdam, AdamWScheduleFree)  # whose betas and eps mean the same
 _LEAST_FOR_PRODIGY = 0.1  # a lower rate was chosen for Adam
 
 
-def keys_in(spec: str) -> set[str]:
-    return {item.partition("=")[0].strip().lower() for item in spec.split(",") if "=" in item}
+def keys_in(text: str) -> set[str]:
+    return {item.partition("=")[0].strip().lower() for item in text.split(",") if "=" in item}
 
 
-def has_name(spec: str) -> bool:
+def has_name(text: str) -> bool:
     """Whether it begins with the name of a rule."""
-    first = spec.partition(",")[0]
+    first = text.partition(",")[0]
     return bool(first.strip()) and "=" not in first
+
+
+def read(
+    text: str, usual: type[Optimizer], fallbacks: Callable[[type[Optimizer]], Mapping[str, Any]]
+) -> tuple[type[Optimizer], dict[str, Any]]:
+    """The class and its options. A spec that names no rule is for `usual`."""
+    if has_name(text):
+        return spec.read(text, {}, fallbacks, has_model=True)
+    return spec.read(f"{usual.__name__},{text}", {}, fallbacks, usual, has_model=True)
 
 
 def warn(cls: type[Optimizer], options: Mapping[str, Any], keys: Collection[str]) -> None:

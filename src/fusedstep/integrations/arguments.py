@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import torch
 from transformers import TrainingArguments
 
-from fusedstep import spec
 from fusedstep.integrations import advice, groups
 from fusedstep.optimizer import Optimizer
 from fusedstep.options import OPTIONS
 from fusedstep.rules.adagrad import Adagrad
-from fusedstep.rules.adam import Adam, AdamW
-from fusedstep.rules.adamax import Adamax
+from fusedstep.rules.adam import AdamW
 from fusedstep.rules.muon import Muon
-from fusedstep.rules.nadam import NAdam
 from fusedstep.rules.prodigy import Prodigy
-from fusedstep.rules.radam import RAdam
 from fusedstep.rules.rmsprop import RMSprop
-from fusedstep.rules.schedule_free import AdamWScheduleFree
 from fusedstep.rules.sgd import SGD
 
 Choice: TypeAlias = tuple[Any, dict[str, Any]]
@@ -33,7 +29,6 @@ COUNTERPARTS: dict[Any, type[Optimizer]] = {
     torch.optim.RMSprop: RMSprop,
 }
 GROUP_KEYS = ("params", "model", "optimizer_dict")  # under which a subclass of Trainer hands over groups of its own
-_ADAMS = (Adam, Adamax, NAdam, RAdam, AdamWScheduleFree)
 _USUAL_ADAM = {
     "betas": (TrainingArguments.adam_beta1, TrainingArguments.adam_beta2),
     "eps": TrainingArguments.adam_epsilon,
@@ -63,6 +58,15 @@ def have_a_spec(args: TrainingArguments) -> bool:
     return False
 
 
+def without_spec(args: TrainingArguments) -> TrainingArguments:
+    """Arguments for which Trainer chooses an optimizer of torch's, if the rule is for a spec to choose."""
+    if not have_a_spec(args):
+        return args
+    plain = copy.copy(args)
+    plain.optim, plain.optim_args = args.optim if args.optim in _BY_OPTIM else "adamw_torch", None
+    return plain
+
+
 def resolve(args: TrainingArguments, given: Choice | None, inherited: Mapping[str, Any] = {}) -> Choice:
     """`given` is the user's `optimizer_cls_and_kwargs`, and `inherited` what the trainer's other bases would pass."""
     cls, keywords = given or (_BY_OPTIM.get(args.optim, AdamW), {})
@@ -73,9 +77,7 @@ def resolve(args: TrainingArguments, given: Choice | None, inherited: Mapping[st
     if not args.optim_args:
         return cls, fallbacks(cls)
     try:
-        if not advice.has_name(args.optim_args):
-            return spec.read(f"{cls.__name__},{args.optim_args}", {}, fallbacks, cls)
-        named, options = spec.read(args.optim_args, {}, fallbacks)
+        named, options = advice.read(args.optim_args, cls, fallbacks)
         if given is not None and not issubclass(cls, named):
             raise ValueError(f"it names {named.__name__}, but optimizer_cls_and_kwargs has {cls.__name__}")
         return named if given is None else cls, options
@@ -92,7 +94,7 @@ def _defaults(args: TrainingArguments, cls: type[Optimizer]) -> dict[str, Any]:
         return defaults | {"weight_decay": args.weight_decay, "adamw": chosen}
     if issubclass(cls, Prodigy) and args.learning_rate == type(args).learning_rate:
         return {}  # the default rate is nobody's choice, and Prodigy's own is 1
-    return defaults | adam if issubclass(cls, _ADAMS) else defaults
+    return defaults | adam if issubclass(cls, advice.ADAMS) else defaults
 
 
 def choose(args: TrainingArguments, given: Choice | None, inherited: Mapping[str, Any] = {}) -> Choice:

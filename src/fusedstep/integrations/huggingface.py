@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import json
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,12 +14,13 @@ from typing import Any
 import torch
 
 from fusedstep import clip
-from fusedstep.integrations.link import Link, set_mode, unwrap
+from fusedstep.integrations.link import NAMES_FILE, Link, set_mode, unwrap
 from fusedstep.optimizer import Optimizer, engine_of
+from fusedstep.state.names import unwrapped
 
 try:
     import accelerate  # type: ignore[import-untyped]  # noqa: F401 (Trainer cannot run without it)
-    from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+    from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 except ImportError as error:
     raise ImportError("FusedTrainer needs transformers and accelerate: pip install transformers accelerate") from error
 
@@ -115,6 +117,20 @@ def _groups_by_decay(trainer: Trainer, model: Any) -> dict[str, Any]:
     return {"params": [{"params": decayed, "weight_decay": decay}, {"params": others, "weight_decay": 0.0}]}
 
 
+def _save_all_but_weights(model: Any, processor: Any, folder: str) -> None:
+    """Trainer saves no config and no tokenizer beside sharded weights."""
+    parts = [processor]
+    if hasattr(model, "active_peft_config"):
+        parts.append(model.active_peft_config)
+    elif isinstance(model, PreTrainedModel):
+        config = copy.deepcopy(model.config)
+        config.architectures = [type(model).__name__.removeprefix("FSDP")]
+        parts += [config, getattr(model, "generation_config", None)]
+    for part in parts:
+        if part is not None:
+            part.save_pretrained(folder)
+
+
 class FusedTrainer(Trainer):
     """A `transformers.Trainer` that leaves clipping to the fused step, and holds its scheduler when a step is skipped.
 
@@ -169,6 +185,19 @@ class FusedTrainer(Trainer):
             folder = os.path.join(output_dir or str(self.args.output_dir), _AVERAGE_FOLDER)
             with optimizer.averaged(self.model):
                 super().save_model(folder, _internal_call=True, **kwargs)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        """Adds what `fusedstep export` needs. The names have a file of their own, so that resuming stays as it is."""
+        super()._save_optimizer_and_scheduler(output_dir)
+        if (optimizer := unwrap(self.optimizer)) is None or not self.args.should_save:
+            return
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        names = {id(param): unwrapped(name) for name, param in model.named_parameters()}
+        groups = [[names.get(id(param)) for param in group["params"]] for group in optimizer.param_groups]
+        with open(os.path.join(output_dir, NAMES_FILE), "w", encoding="utf-8") as file:
+            json.dump({"param_names": groups}, file)
+        if self.is_fsdp_enabled and "SHARDED" in str(self.accelerator.state.fsdp_plugin.state_dict_type):
+            _save_all_but_weights(model, self.processing_class, output_dir)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_deepspeed_enabled or (self.is_fsdp_enabled and not self.accelerator.is_fsdp2):

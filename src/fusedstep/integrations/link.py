@@ -11,6 +11,8 @@ from fusedstep import clip
 from fusedstep.optimizer import Optimizer, engine_of
 from fusedstep.rules.prodigy import Prodigy
 
+NAMES_FILE = "optimizer_names.json"  # in a checkpoint of Trainer: the names of each group's parameters
+
 
 def unwrap(optimizer: object) -> Optimizer | None:
     """The fusedstep optimizer inside Accelerate's and Lightning's wrappers, or None if it is another library's."""

@@ -1,0 +1,1 @@
+"""What `fusedstep run` puts on the path of the Python that it starts."""
