@@ -6,8 +6,12 @@ GPU_PYTHON ?= $(PYTHON)
 # arm-check needs micromamba and qemu-aarch64. Later ARM wheels of torch on PyPI are CUDA builds of several GB.
 ARM ?= build/arm
 ARM_TORCH ?= torch==2.9.1
+# test-torch takes torch from PyPI, which on Linux is a CUDA build of several GB. Its environments stay for reuse.
+ENVS ?= build
+UV := $(ENVS)/uv/bin/uv
+TIMM := "timm>=1.0.32,<1.1"
 
-.PHONY: demo test gpu-check arm-check
+.PHONY: demo test test-torch gpu-check arm-check
 
 demo: $(VENV)/.installed
 	$(BIN)/fusedstep demo
@@ -27,7 +31,25 @@ $(VENV)/.installed: pyproject.toml
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install -q -e ".[dev]"
 	@# Without torchvision: PyPI's does not import beside a CPU build of torch, and it then breaks transformers too.
-	$(BIN)/pip install -q --no-deps "timm>=1.0.32,<1.1"
+	$(BIN)/pip install -q --no-deps $(TIMM)
+	touch $@
+
+ifdef TORCH
+test-torch: $(ENVS)/torch-$(TORCH)/.installed
+	PYTHONPATH=$(abspath src) $(<D)/bin/python -m pytest -q $(PYTEST_ARGS)
+else
+test-torch:
+	$(error name a version of torch, as in: make test-torch TORCH=2.16.0)
+endif
+
+$(UV):
+	$(PYTHON) -m venv $(ENVS)/uv
+	$(ENVS)/uv/bin/pip install -q uv
+
+$(ENVS)/torch-%/.installed: pyproject.toml | $(UV)
+	$(UV) venv -q --allow-existing --python $(PYTHON) $(@D)
+	$(UV) pip install -q --compile-bytecode --python $(@D)/bin/python torch==$* -e ".[dev]"
+	$(UV) pip install -q --compile-bytecode --python $(@D)/bin/python --no-deps $(TIMM)
 	touch $@
 
 gpu-check:
