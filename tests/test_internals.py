@@ -1,9 +1,12 @@
 """torch's private names stay in a few modules, and still mean what those take them to mean.
 
-`tests/distributed/` exercises those of DDP, FSDP2 and DTensor.
+`tests/distributed/` exercises those of DDP, FSDP2 and DTensor, and its test_missing_names.py takes them away.
 """
 
 import ast
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ import torch
 
 import fusedstep as fs
 from fusedstep.compat import internals
+from fusedstep.parallel import fsdp, reducer
 
 SOURCE = Path(fs.__file__).parent
 KEEPERS = {"compat/internals.py", "compat/modes.py", "parallel/ddp.py", "parallel/reducer.py", "parallel/fsdp.py"}
@@ -86,6 +90,53 @@ def test_no_other_module_reaches_into_private_members():
 )
 def test_the_search_finds_what_it_should(source, expected):
     assert intrusions(source) == expected
+
+
+def test_every_private_name_is_listed_to_be_looked_up():
+    owners = (internals, reducer, fsdp, fsdp._FsdpUpTo214, fsdp._FsdpFrom215)
+    lists = [names for owner in owners for key, names in vars(owner).items() if key.endswith("_NAMES")]
+    listed = {part for names in lists for name in names for part in name.split(".")}
+    paths = [path for name in KEEPERS for path in intrusions((SOURCE / name).read_text("utf-8"))]
+    used = {name for path in paths if is_private(name := path.rpartition(".")[2])}
+    # We only write the first, and the next two may be absent. Of the last two, either is enough.
+    unlisted = {"_opt_called", "_is_flat_param", "_fsdp_flattened", "_fsdp_param_groups", "_fsdp_param_group"}
+    assert used - listed == unlisted
+
+
+def test_a_torch_that_lacks_a_name_is_refused_at_import():
+    program = "import torch; del torch._C._autograd._top_saved_tensors_default_hooks; import fusedstep"
+    errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert errors.count("Traceback") == 1
+    assert errors.splitlines()[-1] == (
+        f"ImportError: torch {torch.__version__} lacks torch._C._autograd._top_saved_tensors_default_hooks, "
+        "which fusedstep needs. This fusedstep knows the internals of torch 2.11 to 2.16: "
+        "install one of those versions, or a newer fusedstep."
+    )
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "torch._foreach_addcdiv_",
+        "torch._compile._disable_dynamo",
+        "torch._C._dynamo.eval_frame.get_eval_frame_callback",
+        "fusedstep.compat.internals._optimizers._global_optimizer_post_hooks",
+    ],
+)
+def test_each_kind_of_missing_name_is_named(path, monkeypatch):
+    monkeypatch.delattr(path)
+    with pytest.raises(ImportError, match=rf"{re.escape(path.rpartition('.')[2])}, .* torch 2.11 to 2.16"):
+        internals.require_basics()
+
+
+def test_a_missing_attribute_of_torchs_optimizers_is_named(monkeypatch):
+    def construct(self, *arguments, original=torch.optim.Optimizer.__init__):
+        original(self, *arguments)
+        del self._optimizer_step_pre_hooks
+
+    monkeypatch.setattr(torch.optim.Optimizer, "__init__", construct)
+    with pytest.raises(ImportError, match=r"lacks Optimizer\._optimizer_step_pre_hooks, "):
+        internals.require_basics()
 
 
 def test_the_c_interface_is_there():

@@ -36,9 +36,9 @@ def wrap(kind, model):
         return model, sends
     group, original = _fully_shard._fsdp_param_group, _fully_shard._fsdp_collectives.foreach_reduce
 
-    def reduce(params, *args):
+    def reduce(params, *args, **keywords):
         sends.extend(0 for param in params if param._orig_size == (7, 5))
-        return original(params, *args)
+        return original(params, *args, **keywords)
 
     group.foreach_reduce = reduce
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard")) if kind == "hsdp" else None

@@ -11,13 +11,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
-from world import Reference, adamw, assert_same_everywhere, batch, loss_of, network, on_ranks, shard
+from world import Reference, adamw, assert_same_everywhere, batch, loss_of, network, on_ranks, shard, whole
 
 import fusedstep as fs
 from fusedstep.util import devices
+
+FINALIZES_BY_CALL = hasattr(FSDPModule, "finalize_backward")  # from torch 2.15 on
 
 
 def fail(*_):
@@ -241,7 +243,8 @@ def a_late_error_on_one_rank_is_mended_without_waiting_for_the_device():
 
 
 def fsdp_recovers_from_errors():
-    for lacks_reset in (False, True):  # as torch 2.11 does
+    # torch 2.11 lacks the reset. Every torch that finalizes by a call has it.
+    for lacks_reset in (False,) if FINALIZES_BY_CALL else (False, True):
         model, reference = shard(network()), Reference()
         stepper = fs.Stepper(adamw(model.parameters()), model=model)
         with pytest.MonkeyPatch.context() as patch:
@@ -259,6 +262,71 @@ def test_wrappers_are_shared_released_and_mended():
     checks = [the_wrapper_is_held_only_while_a_stepper_needs_it, two_steppers_share_a_wrapper]
     checks += [a_failed_send_leaves_the_window, a_late_error_on_one_rank_is_mended_without_waiting_for_the_device]
     on_ranks(2, each, *checks, a_step_that_raises_on_one_rank_can_be_tried_again, fsdp_recovers_from_errors)
+
+
+def fsdps_own_ways_to_end_a_backward_change_nothing():
+    for accumulate in (1, 2):
+        model, reference = shard(network()), Reference()
+        stepper = fs.Stepper(adamw(model.parameters()), accumulate=accumulate, model=model)
+        for _ in range(2):
+            model.set_is_last_backward(False)
+            train(model, stepper, reference, 1, accumulate)
+        if FINALIZES_BY_CALL:
+            model, reference = shard(network()), Reference()
+            model.set_manual_backward_finalization(True)
+            stepper = fs.Stepper(adamw(model.parameters()), accumulate=accumulate, model=model)
+            train(model, stepper, reference, 2, accumulate)
+            loss_of(model, *batch(0, 0)).backward()
+            model.finalize_backward()  # it raises unless the mode is still the user's
+
+
+def another_optimizers_gradients_outlast_a_window_and_an_error():
+    """They are of a layer that the Stepper's backwards do not reach."""
+    model = shard(network())
+    loss_of(model, *batch(0, 0)).backward()
+    model[0].requires_grad_(False)
+    before = whole(model[0].weight.grad)
+    for layer in model[1:]:
+        layer.zero_grad()
+    stepper = fs.Stepper(adamw(model[1:].parameters()), accumulate=2, model=model)
+    with model[3].register_full_backward_hook(fail), pytest.raises(torch.OutOfMemoryError):
+        stepper.optimize(loss_of(model, *batch(0, 0)))
+    stepper.optimize(loss_of(model, *batch(0, 0)))
+    assert stepper.flush().applied
+    assert torch.equal(whole(model[0].weight.grad), before)
+
+
+def a_window_is_sent_in_the_dtype_that_torch_would_use():
+    """The mean of 1 and 2⁻¹⁰ needs more bits than bf16 has. From 2.15 on, torch reduces in the weights' own dtype."""
+
+    def make(reduce_dtype):
+        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=reduce_dtype)
+        model = shard(nn.Sequential(nn.Linear(1, 2, bias=False)), mp_policy=policy)
+        model[0].weight.detach().zero_()
+        return model
+
+    x = torch.tensor([[2.0 ** (-10 * dist.get_rank())]])
+    for reduce_dtype in (None, torch.bfloat16, torch.float32):
+        theirs = make(reduce_dtype)
+        theirs(x).sum().backward()
+        expected = whole(theirs[0].weight.grad)
+        is_narrow = reduce_dtype is torch.bfloat16 or (reduce_dtype is None and not FINALIZES_BY_CALL)
+        assert expected[0].item() == (0.5 if is_narrow else 0.5 + 2**-11)
+        for is_loaded in (False, True):
+            ours = make(reduce_dtype)
+            stepper = fs.Stepper(fs.SGD(ours.parameters(), lr=1), accumulate=2, model=ours)
+            stepper.optimize(ours(x).sum())
+            if is_loaded:  # into a model that has never run
+                saved, ours = stepper.state_dict(), make(reduce_dtype)
+                stepper = fs.Stepper(fs.SGD(ours.parameters(), lr=1), accumulate=2, model=ours)
+                stepper.load_state_dict(saved)
+            stepper.flush()
+            assert torch.equal(whole(ours[0].weight), -expected)
+
+
+def test_fsdps_modes_dtypes_and_other_gradients():
+    checks = [fsdps_own_ways_to_end_a_backward_change_nothing, a_window_is_sent_in_the_dtype_that_torch_would_use]
+    on_ranks(2, each, *checks, another_optimizers_gradients_outlast_a_window_and_an_error)
 
 
 def unfinishable_windows():

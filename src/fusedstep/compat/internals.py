@@ -1,6 +1,7 @@
 """The private names of torch that fusedstep uses, but for those of DDP and FSDP2, which `parallel/` has a file for.
 
-tests/test_internals.py fails when torch changes one, or when another module uses one.
+Each name is listed and looked up before its first use, so that a torch which lacks one gives one clear error.
+tests/test_internals.py fails when torch changes one, when one is not listed, or when another module uses one.
 """
 
 from __future__ import annotations
@@ -8,18 +9,106 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
+from operator import attrgetter
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import _compile
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+KNOWN_VERSIONS = "2.11 to 2.16"
+
+_FOR_EACH = ("abs", "add", "addcdiv", "addcmul", "div", "mul", "neg", "sqrt", "sub")
+TORCH_NAMES = (
+    "_C._autograd._profiler_enabled",
+    "_C._autograd._top_saved_tensors_default_hooks",
+    "_C._dynamo.eval_frame.get_eval_frame_callback",
+    "_compile._disable_dynamo",
+    "_foreach_copy_",
+    "_foreach_norm",
+    *(f"_foreach_{name}{in_place}" for name in _FOR_EACH for in_place in ("", "_")),
+    "Tensor._cdata",
+    "Tensor._indices",
+    "Tensor._is_zerotensor",
+    "Tensor._values",
+    "Tensor._version",
+)
+MODE_NAMES = (  # modes.py uses these
+    "_C._DisableAutocast",
+    "_C._TorchDispatchModeKey.FAKE",
+    "_C._are_functorch_transforms_active",
+    "_C._functorch.is_functorch_wrapped_tensor",
+    "_C._get_dispatch_mode",
+    "_C._len_torch_function_stack",
+    "_C._pop_torch_function_stack",
+    "_C._push_on_torch_function_stack",
+    "_C._set_dispatch_mode",
+    "_C._unset_dispatch_mode",
+    "_functorch.pyfunctorch.temporarily_clear_interpreter_stack",
+    "_subclasses.fake_tensor.is_fake",
+)
+OPTIMIZER_MODULE_NAMES = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+OPTIMIZER_NAMES = (
+    "_optimizer_step_pre_hooks",
+    "_optimizer_step_post_hooks",
+    "_optimizer_state_dict_pre_hooks",
+    "_optimizer_state_dict_post_hooks",
+    "_optimizer_load_state_dict_pre_hooks",
+    "_optimizer_load_state_dict_post_hooks",
+)
+DTENSOR_NAMES = ("_local_tensor", "_spec")
+DTENSOR_MODULE_NAMES = ("_utils.compute_local_shape_and_global_offset",)
+GROUP_NAMES = ("_device_types",)
+
+
+def require(owner: object, names: Iterable[str], purpose: str, error: type[Exception] = RuntimeError) -> None:
+    """Raises unless `owner`, a module, class or object of torch, has each of these names, which may have dots."""
+    missing = [name for name in names if not _has(owner, name)]
+    if not missing:
+        return
+    title = _title(owner)
+    raise error(
+        f"torch {torch.__version__} lacks {', '.join(f'{title}.{name}' for name in missing)}, "
+        f"which {purpose} needs. This fusedstep knows the internals of torch {KNOWN_VERSIONS}: "
+        "install one of those versions, or a newer fusedstep."
+    )
+
+
+def _title(owner: object) -> str:
+    if isinstance(owner, type | types.ModuleType):
+        return owner.__name__
+    return next(kind.__name__ for kind in type(owner).__mro__ if not kind.__module__.startswith("fusedstep"))
+
+
+def _has(owner: object, name: str) -> bool:
+    try:
+        attrgetter(name)(owner)
+    except AttributeError:
+        return False
+    return True
+
+
+class _SampleOptimizer(torch.optim.Optimizer):
+    """A sample with the attributes that torch's constructor makes."""
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds nothing, because torch's method would import its compiler, which takes seconds."""
+
+
+def require_basics() -> None:
+    """Raises ImportError unless torch has the names that every optimizer needs."""
+    require(torch, TORCH_NAMES + MODE_NAMES, "fusedstep", ImportError)
+    require(_optimizers, OPTIMIZER_MODULE_NAMES, "fusedstep", ImportError)
+    require(_SampleOptimizer([{}], {}), OPTIMIZER_NAMES, "fusedstep", ImportError)
+
+
 _optimizers = importlib.import_module("torch.optim.optimizer")
+require_basics()
 
 _frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
 is_zero_tensor = torch.Tensor._is_zerotensor  # it has no memory: the gradient of `sgn` is one
@@ -34,7 +123,7 @@ def for_each(name: str) -> Callable[..., Any]:
 
 def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """`torch.compiler.disable`, without its seconds of import, or its microseconds where nothing is being compiled."""
-    disabled = _compile._disable_dynamo(function)
+    disabled = torch._compile._disable_dynamo(function)
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -125,8 +214,21 @@ def tell_schedulers(optimizer: Any) -> None:
 # Several processes
 
 
+def require_dtensor(distributed: Any) -> None:
+    purpose = "an optimizer of DTensors"
+    require(distributed, DTENSOR_NAMES, purpose)
+    require(importlib.import_module("torch.distributed.tensor"), DTENSOR_MODULE_NAMES, purpose)
+    require_groups(purpose)
+
+
+def require_groups(purpose: str) -> None:
+    require(dist.ProcessGroup, GROUP_NAMES, purpose)
+
+
 def local_tensor(distributed: Any) -> torch.Tensor:
     """A DTensor's own shard; `to_local` would wrap it for autograd."""
+    if not hasattr(distributed, "_local_tensor"):
+        require_dtensor(distributed)
     shard: torch.Tensor = distributed._local_tensor
     return shard
 
@@ -145,6 +247,7 @@ def shard_offsets(distributed: Any) -> Sequence[int]:
 
 
 def device_types(group: dist.ProcessGroup) -> list[str]:
+    require_groups("a step on several ranks")
     return [device.type for device in group._device_types]
 
 

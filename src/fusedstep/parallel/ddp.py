@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,8 +13,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from fusedstep.compat import ddp_search
 from fusedstep.parallel import ranks
-from fusedstep.parallel.reducer import Reducer
+from fusedstep.parallel.reducer import Reducer, check_wrapper
 from fusedstep.parallel.replicas import Joined, Replicas, Tally, as_gradient_of
 from fusedstep.util import devices
 
@@ -27,9 +27,9 @@ def find(model: nn.Module, accumulate: int) -> Replicas | None:
         raise ValueError("the composable replicate() is not supported: use DistributedDataParallel")
     wrapped = [module for module in modules if isinstance(module, DistributedDataParallel)]
     if not wrapped and ranks.are_several():
-        # This may be `ddp.module`, which has no way back to the wrapper that reduces its gradients.
-        everywhere = (thing for thing in gc.get_objects() if issubclass(type(thing), DistributedDataParallel))
-        wrapped = [ddp for ddp in everywhere if hasattr(ddp, "reducer") and model in ddp.modules()]
+        wrapped = ddp_search.wrappers_around(model)
+    for ddp in wrapped:
+        check_wrapper(ddp)
     return _Ddp(wrapped, accumulate > 1) if wrapped else None
 
 

@@ -1,20 +1,32 @@
-"""A window under FSDP2. It has no public way to reach held-back gradients, or to send them without a backward.
+"""A window under FSDP2, which has no public way to reach the gradients that it holds back.
 
-All that fusedstep knows of its private members is here.
+All that fusedstep knows of its private members is here. What changed in torch 2.15 is in the two subclasses at the end.
 """
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from fusedstep.compat import internals
 from fusedstep.parallel import shards
 from fusedstep.parallel.replicas import Joined, Replicas, as_gradient_of
+
+_PURPOSE = "fusedstep on FSDP2"
+
+# Each FSDP2 module has a state. A state has units, which torch calls parameter groups, and a unit manages parameters.
+TORCH_NAMES = ("distributed._composable_state._module_state_mapping",)
+MODULE_NAMES = ("_get_fsdp_state",)
+STATE_NAMES = ("_is_root", "_lazy_init", "_state_ctx.post_backward_final_callback_queued")
+UNIT_NAMES = ("fsdp_params", "mesh_info.mesh", "reshard")
+MANAGED_NAMES = ("device", "is_dtensor", "mp_policy", "sharded_param")
+MANAGED_CLASS_NAMES = ("unsharded_param",)  # the property has no value until the module has run
 
 
 def find(model: nn.Module, accumulate: int) -> Replicas | None:
@@ -23,7 +35,13 @@ def find(model: nn.Module, accumulate: int) -> Replicas | None:
     if any(isinstance(module, fsdp.FullyShardedDataParallel) for module in model.modules()):
         raise ValueError("FSDP1 (FullyShardedDataParallel) is not supported: use fully_shard")
     sharded = [module for module in model.modules() if isinstance(module, fsdp.FSDPModule)]
-    return _Fsdp(sharded, accumulate > 1) if sharded else None
+    if not sharded:
+        return None
+    internals.require(torch, TORCH_NAMES, _PURPOSE)
+    internals.require_groups(_PURPOSE)
+    managed = [each for module in sharded for unit in _checked_units(module) for each in unit.fsdp_params]
+    keeps_gradients_apart = any("unsharded_accumulated_grad" in vars(each) for each in managed)
+    return (_FsdpUpTo214 if keeps_gradients_apart else _FsdpFrom215)(sharded, accumulate > 1)
 
 
 def drop_gathered_copies(params: Sequence[torch.Tensor]) -> None:
@@ -31,19 +49,39 @@ def drop_gathered_copies(params: Sequence[torch.Tensor]) -> None:
     fsdp, wanted = sys.modules.get("torch.distributed.fsdp"), {id(p) for p in params if shards.is_distributed(p)}
     if fsdp is None or not wanted:
         return
-    from torch.distributed._composable_state import _module_state_mapping
-
-    for module in list(_module_state_mapping):
-        for unit in _units(module) if isinstance(module, fsdp.FSDPModule) else ():
-            if any(id(managed.sharded_param) in wanted for managed in unit.fsdp_params):
-                unit.reshard()
+    internals.require(torch, TORCH_NAMES, _PURPOSE)
+    modules = list(torch.distributed._composable_state._module_state_mapping)
+    units = [unit for module in modules if isinstance(module, fsdp.FSDPModule) for unit in _checked_units(module)]
+    for unit in units:
+        if any(id(managed.sharded_param) in wanted for managed in unit.fsdp_params):
+            unit.reshard()
 
 
 def _units(module: Any) -> list[Any]:
     """The groups of parameters that one module gathers together."""
     state = module._get_fsdp_state()
-    units = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-    return [unit for unit in units if unit is not None]
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    internals.require(state, ["_fsdp_param_group"], _PURPOSE)
+    return [] if state._fsdp_param_group is None else [state._fsdp_param_group]
+
+
+def _checked_units(module: Any) -> list[Any]:
+    """A module's units, once it is clear that torch has the names that all its known versions share."""
+    internals.require(module, MODULE_NAMES, _PURPOSE)
+    internals.require(module._get_fsdp_state(), STATE_NAMES, _PURPOSE)
+    units = _units(module)
+    for unit in units:
+        internals.require(unit, UNIT_NAMES, _PURPOSE)
+        for managed in unit.fsdp_params[:1]:
+            internals.require(managed, MANAGED_NAMES, _PURPOSE)
+            internals.require(type(managed), MANAGED_CLASS_NAMES, _PURPOSE)
+    return units
+
+
+def _unsharded(managed: Any) -> torch.Tensor | None:
+    """The whole parameter, which autograd sees. It is None until its module has run."""
+    return getattr(managed, "unsharded_param", None)
 
 
 class _Fsdp(Replicas):
@@ -52,14 +90,46 @@ class _Fsdp(Replicas):
     name = "FSDP2"
 
     def __init__(self, modules: list[Any], accumulates: bool) -> None:
-        self._modules, self._accumulates = modules, accumulates
+        self._modules = modules
+        self._accumulates = accumulates
         self._states = [module._get_fsdp_state() for module in modules]
-        units = self._units = [unit for module in modules for unit in _units(module)]
+        self._units = [unit for module in modules for unit in _units(module)]
         self._managed: dict[int, Any] = {}
-        self.computes_in_half = any(unit.mp_policy.param_dtype is torch.float16 for unit in units)
-        mesh = max((unit.mesh_info.mesh for unit in units), key=lambda mesh: mesh.size())
-        self.groups = [mesh.get_group(dim) for dim in range(mesh.ndim)]
         self._look_up()
+        self._require_names()
+        self.computes_in_half = any(each.mp_policy.param_dtype is torch.float16 for each in self._managed.values())
+        mesh = max((unit.mesh_info.mesh for unit in self._units), key=lambda mesh: mesh.size())
+        self.groups = [mesh.get_group(dim) for dim in range(mesh.ndim)]
+
+    # What depends on the version of torch
+
+    def _require_names(self) -> None:
+        """Raises unless torch has the names that only this subclass uses."""
+        raise NotImplementedError
+
+    def _held(self, managed: Any) -> torch.Tensor | None:
+        """The parameter's local gradient, which FSDP2 has not reduced."""
+        whole = _unsharded(managed)
+        return None if whole is None else whole.grad
+
+    def _hold(self, managed: Any, gradient: torch.Tensor | None) -> None:
+        """Makes `gradient` the parameter's local gradient."""
+        if (whole := _unsharded(managed)) is not None:
+            whole.grad = None if gradient is None else as_gradient_of(whole, gradient)
+
+    def _reset(self, root: Any) -> None:
+        """Makes FSDP2 forget a forward or backward that did not end. All gradients stay."""
+        raise NotImplementedError
+
+    def _send_held(self, root: Any) -> None:
+        """Reduces the local gradients with no backward."""
+        raise NotImplementedError
+
+    # What all versions share
+
+    def _roots(self) -> list[Any]:
+        """FSDP2 knows them from the first forward on."""
+        return [module for module, state in zip(self._modules, self._states, strict=True) if state._is_root]
 
     def _look_up(self) -> None:
         """Loading or moving the model replaces its sharded parameters."""
@@ -67,16 +137,15 @@ class _Fsdp(Replicas):
 
     def grad_target(self, param: torch.Tensor) -> torch.Tensor | None:
         managed = self._managed.get(id(param))
-        return param if managed is None else getattr(managed, "_unsharded_param", None)
+        return param if managed is None else _unsharded(managed)
 
     def sums_whole(self, param: torch.Tensor) -> bool:
         self._look_up()
         return id(param) in self._managed
 
     def _local(self, param: torch.Tensor) -> torch.Tensor | None:
-        # With a `reduce_dtype`, FSDP2 keeps the gradient apart.
-        apart = getattr(self._managed.get(id(param)), "unsharded_accumulated_grad", None)
-        return getattr(self.grad_target(param), "grad", None) if apart is None else apart
+        managed = self._managed.get(id(param))
+        return param.grad if managed is None else self._held(managed)
 
     def find(self, params: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
         return super().find(params) | self.peek(params)
@@ -102,9 +171,7 @@ class _Fsdp(Replicas):
         for param in params:
             param.grad = None
             if (managed := self._managed.get(id(param))) is not None:
-                managed.unsharded_accumulated_grad = None
-            if (grad_target := self.grad_target(param)) is not None:
-                grad_target.grad = None
+                self._hold(managed, None)
 
     def watch(self, param: torch.Tensor, hook: Callable[[Any], None]) -> tuple[object, RemovableHandle] | None:
         if (grad_target := self.grad_target(param)) is param:
@@ -117,12 +184,8 @@ class _Fsdp(Replicas):
         )
 
     def recover(self) -> None:
-        for module, state in zip(self._modules, self._states, strict=True):
-            if state._is_root and hasattr(module, "reset_iter_state"):
-                module.reset_iter_state()
-            elif state._is_root:  # torch 2.11
-                self._set_sync(False)
-                state._root_post_backward_final_callback()
+        for root in self._roots():
+            self._reset(root)
         self.drop_copies()
         self._set_sync(True)
 
@@ -133,16 +196,14 @@ class _Fsdp(Replicas):
         if not any(state._state_ctx.post_backward_final_callback_queued for state in self._states):
             return False
         self.recover()
-        for managed in (managed for unit in self._units for managed in unit.fsdp_params):
-            managed.unsharded_accumulated_grad = None
-            if hasattr(managed, "_unsharded_param"):
-                managed._unsharded_param.grad = None
+        for managed in self._managed.values():
+            self._hold(managed, None)
         return True
 
     def _set_sync(self, on: bool) -> None:
         for module in self._modules:
             # FSDP2 would look for the held gradient of a module that has never run, and raise.
-            has_run = all(hasattr(unit.fsdp_params[0], "_unsharded_param") for unit in _units(module))
+            has_run = all(_unsharded(unit.fsdp_params[0]) is not None for unit in _units(module))
             module.set_requires_gradient_sync(on or not has_run, recurse=False)
 
     def drop_copies(self) -> None:
@@ -166,15 +227,14 @@ class _Fsdp(Replicas):
             if id(param) in gradients and (grad_target := self.grad_target(param)) is not None:
                 gradient, managed = gradients[id(param)], self._managed.get(id(param))
                 gradient = torch.zeros_like(grad_target) if gradient is None else gradient
-                if managed is not None and managed.reduce_dtype is not None:
-                    managed.unsharded_accumulated_grad = gradient.to(grad_target.device, managed.reduce_dtype)
+                if managed is None:
+                    param.grad = as_gradient_of(param, gradient)
                 else:
-                    grad_target.grad = as_gradient_of(grad_target, gradient)
+                    self._hold(managed, gradient)
         self._set_sync(True)
-        for module, state in zip(self._modules, self._states, strict=True):
-            if state._is_root:
-                module.set_is_last_backward(True)
-                state._root_post_backward_final_callback()
+        for root in self._roots():
+            root.set_is_last_backward(True)
+            self._send_held(root)
         return joined
 
     def _make_grad_targets(self) -> None:
@@ -184,3 +244,85 @@ class _Fsdp(Replicas):
         for module in self._modules:
             module.unshard()
             module.reshard()
+
+
+class _FsdpUpTo214(_Fsdp):
+    """With a `reduce_dtype` a local gradient is kept apart from `.grad`. The callback that ends a backward sends."""
+
+    STATE_NAMES = ("_root_post_backward_final_callback",)
+
+    def _require_names(self) -> None:
+        internals.require(self._states[0], self.STATE_NAMES, _PURPOSE)
+
+    def _held(self, managed: Any) -> torch.Tensor | None:
+        apart: torch.Tensor | None = managed.unsharded_accumulated_grad
+        return super()._held(managed) if apart is None else apart
+
+    def _hold(self, managed: Any, gradient: torch.Tensor | None) -> None:
+        if gradient is None or managed.reduce_dtype is None:
+            managed.unsharded_accumulated_grad = None
+            super()._hold(managed, gradient)
+        else:
+            managed.unsharded_accumulated_grad = gradient.to(managed.unsharded_param.device, managed.reduce_dtype)
+
+    def _reset(self, root: Any) -> None:
+        if hasattr(root, "reset_iter_state"):
+            root.reset_iter_state()
+        else:  # torch 2.11
+            self._set_sync(False)
+            root._get_fsdp_state()._root_post_backward_final_callback()
+
+    def _send_held(self, root: Any) -> None:
+        root._get_fsdp_state()._root_post_backward_final_callback()
+
+
+class _FsdpFrom215(_Fsdp):
+    """A local gradient is always in `.grad`, whose dtype FSDP2 sets. The public `finalize_backward` sends."""
+
+    MODULE_NAMES = ("finalize_backward", "reset_iter_state", "set_manual_backward_finalization")
+    STATE_NAMES = ("_state_ctx.manual_backward_finalization",)
+    UNIT_NAMES = ("_post_backward_pending",)
+
+    def _require_names(self) -> None:
+        internals.require(self._modules[0], self.MODULE_NAMES, _PURPOSE)
+        internals.require(self._states[0], self.STATE_NAMES, _PURPOSE)
+        for unit in self._units:
+            internals.require(unit, self.UNIT_NAMES, _PURPOSE)
+
+    def _reset(self, root: Any) -> None:
+        with self._keeping_gradients():
+            root.reset_iter_state()
+
+    @contextlib.contextmanager
+    def _keeping_gradients(self) -> Iterator[None]:
+        """`reset_iter_state` drops every gradient of the model, though some may wait for another optimizer's step."""
+        self._look_up()
+        kept = [(managed, managed.sharded_param.grad, self._held(managed)) for managed in self._managed.values()]
+        yield
+        for managed, reduced, local in kept:
+            managed.sharded_param.grad = reduced
+            self._hold(managed, local)
+
+    def _send_held(self, root: Any) -> None:
+        # The mode cannot change within an iteration, which `set_is_last_backward(False)` or an error leaves open.
+        self._reset(root)
+        # Only the units that a backward has marked are sent. The reset took their marks, and a loaded window has none.
+        for unit in self._units:
+            unit._post_backward_pending = True
+        was_manual = _is_manual(root)
+        root.set_manual_backward_finalization(True)
+        try:
+            root.finalize_backward()
+        finally:
+            root.set_manual_backward_finalization(was_manual)
+
+    def backward_and_send(self, loss: torch.Tensor, backward: Callable[[torch.Tensor], None], joined: Joined) -> Joined:
+        joined = super().backward_and_send(loss, backward, joined)
+        for root in filter(_is_manual, self._roots()):
+            root.finalize_backward()  # or the units whose inputs need no gradient would keep theirs
+        return joined
+
+
+def _is_manual(root: Any) -> bool:
+    """Whether the user has called `set_manual_backward_finalization(True)`. FSDP2 has no public way to ask."""
+    return bool(root._get_fsdp_state()._state_ctx.manual_backward_finalization)

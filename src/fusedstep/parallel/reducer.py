@@ -21,6 +21,47 @@ _claims: weakref.WeakKeyDictionary[nn.Module, list[str]] = weakref.WeakKeyDictio
 _sorted_before: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 """Once these have sorted their buckets again, torch lists each bucket's earlier parameters, until the next reset."""
 
+WRAPPER_NAMES = (
+    "_delay_all_reduce_all_params",
+    "_delay_all_reduce_params",
+    "_forward_pre_hooks",
+    "_get_ddp_logging_data",
+    "_has_rebuilt_buckets",
+    "_join_config",
+    "_module_parameters",
+    "_sync_buffers",
+    "_use_python_reducer",
+    "reducer",
+    "require_backward_grad_sync",
+    "require_forward_param_sync",
+    "will_sync_module_buffers",
+)
+STATIC_GRAPH_NAMES = ("_static_graph_delay_allreduce_enqueued",)
+REDUCER_NAMES = (
+    "_check_reducer_finalized",
+    "_delay_all_reduce",
+    "_get_local_used_map",
+    "_get_zeros_like_grad_buckets",
+    "_push_all_rebuilt_params",
+    "_rebuild_buckets",
+    "_reset_state",
+    "_run_comm_hook",
+    "prepare_for_backward",
+    "prepare_for_forward",
+)
+
+
+def check_wrapper(ddp: Any) -> None:
+    """Raises unless a `Reducer` can drive this wrapper. It changes nothing."""
+    purpose = "a Stepper on DDP"
+    if getattr(ddp, "_delay_all_reduce_all_params", False):
+        raise ValueError("DDP's delay_all_reduce_named_params is not supported for all of the parameters")
+    internals.require(ddp, WRAPPER_NAMES, purpose)
+    internals.require(ddp.reducer, REDUCER_NAMES, purpose)
+    if ddp.static_graph:
+        internals.require(ddp, STATIC_GRAPH_NAMES, purpose)
+    internals.require_groups(purpose)
+
 
 def _before_forward(ddp: Any, *_: object) -> None:
     """Whatever the user has done to the flags. A copy of a wrapper has this hook too, but no claims."""
@@ -43,8 +84,6 @@ def _release(wrapper: weakref.ref[Any], claim: str) -> None:
 
 class Reducer:
     def __init__(self, ddp: Any) -> None:
-        if ddp._delay_all_reduce_all_params:
-            raise ValueError("DDP's delay_all_reduce_named_params is not supported for all of the parameters")
         self._ddp, self._native = ddp, ddp.reducer
         tables = [module for module in ddp.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
         self._sparse = {id(table.weight) for table in tables if table.sparse}
@@ -247,8 +286,9 @@ class Reducer:
     def _zeros(self, param: torch.Tensor) -> torch.Tensor:
         if id(param) not in self._sparse:
             return torch.zeros_like(param)
-        no_rows = param.new_zeros(1, 0, dtype=torch.int64), param.new_zeros(0, *param.shape[1:])
-        return torch.sparse_coo_tensor(*no_rows, param.shape, check_invariants=False)
+        # In torch 2.11 `sparse_coo_tensor` warns about its checks, even when it is told whether to make them.
+        empty = torch.empty(param.shape, dtype=param.dtype, device=param.device, layout=torch.sparse_coo)
+        return empty.sparse_resize_and_clear_(param.shape, 1, param.dim() - 1)
 
 
 def _mark(param: torch.Tensor) -> object:

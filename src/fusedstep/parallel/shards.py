@@ -46,7 +46,10 @@ def real(tensor: torch.Tensor) -> torch.Tensor:
 def check_supported(name: str, param: Any) -> None:
     if internals.is_of_fsdp1(param):
         raise ValueError(f"{name} belongs to FSDP1 (FullyShardedDataParallel), which is not supported: use fully_shard")
-    if is_distributed(param) and any(placement.is_partial() for placement in param.placements):
+    if not is_distributed(param):
+        return
+    internals.require_dtensor(param)
+    if any(placement.is_partial() for placement in param.placements):
         raise ValueError(f"{name} has a Partial placement, which is not supported: {param.placements}")
 
 
