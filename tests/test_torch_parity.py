@@ -76,11 +76,31 @@ def test_every_configuration_of_optim_db(name, dtype, backend, optim_db):
                 assert_near(state[key], wide(value), tolerance(dtype))
 
 
+# torch refuses these from 2.16 on. Our release 107d6d7 took them, as earlier versions of torch do, and so we go on.
+STILL_TAKEN = {"SGD": {"lr": 1e-2, "dampening": 1.5}, "Rprop": {"lr": 1e-2, "step_sizes": (2.0, 1.0)}}
+
+
+@pytest.mark.filterwarnings("ignore:.*(dampening|step_sizes)")
+@pytest.mark.parametrize("name", STILL_TAKEN)
+def test_what_only_a_later_torch_refuses_gives_torchs_result(name):
+    """torch checks options only in its constructor, so it still takes these in a group."""
+    options = STILL_TAKEN[name] | ({"momentum": 0.9} if name == "SGD" else {})
+    params = [parameter(20, dtype=torch.float64)]
+    theirs = clones(params)
+    ours, reference = getattr(fs, name)(params, **options), getattr(torch.optim, name)([{"params": theirs, **options}])
+    for _ in range(3):
+        gradients = gradients_for(params)
+        step_with(ours, gradients)
+        step_with(reference, gradients)
+    assert_near(params[0], wide(theirs[0]), tolerance(torch.float64))
+
+
 @every_shared_class
 def test_what_torch_refuses_at_construction_is_refused(name, optim_db):
     cases = optim_db[name].optim_error_inputs_func(device="cpu", dtype=torch.float32)
     # Limits of one of torch's implementations, or of its handling of tensor options, are not ours.
     invalid = [case for case in cases if re.search("Invalid|Nesterov|should be [<>]", case.error_regex)]
+    invalid = [case for case in invalid if case.optimizer_error_input.kwargs != STILL_TAKEN.get(name)]
     assert invalid
     for case in invalid:
         given = case.optimizer_error_input
