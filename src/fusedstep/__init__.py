@@ -33,7 +33,7 @@ from fusedstep.spec import from_spec
 from fusedstep.spike_guard import SpikeGuard
 from fusedstep.stepper.stepper import Stepper
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ASGD",

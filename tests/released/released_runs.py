@@ -1,25 +1,23 @@
 """Small runs that a release saves halfway, and that every later release must continue.
 
-Run as a program, with the release on the path, it writes that release's files: `released_runs.py DIRECTORY`.
-It uses public names only. Never write a release's files again.
+It uses public names only. Add runs for a new release, and never change one that a release has saved.
 """
 
 import copy
-import inspect
 import io
-import json
-import sys
-from pathlib import Path
+from dataclasses import dataclass
 
 import torch
+from torch import nn
 from torch.nn import Parameter
 
 import fusedstep as fs
-from fusedstep.cli import main
+from fusedstep import rules
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 SAVED_AT, ENDS_AT = 5, 9  # calls
 TEXT = "".join(f"{k} times {k % 7} is {k * (k % 7)}.\n" for k in range(80))
+# The smallest formats, as the demo's file would otherwise have megabytes.
 DEMO = ["--precision", "bf16", "--optimizer", "sgd,lr=0.1,momentum=0.9,master_weights=stochastic,state_format=int8"]
 DEMO_SAVED_AT, DEMO_ENDS_AT = 3, 6
 
@@ -47,7 +45,7 @@ def rule(name, **options):
 
 def formats(name, dtype, master_weights, state_format):
     def build():
-        params = weights(dtype, shape=(64, 64) if state_format == "int8" else (3, 5))
+        params = weights(dtype, shape=(64, 64) if state_format.startswith("int") else (3, 5))
         return params, getattr(fs, name)(params, lr=0.05, master_weights=master_weights, state_format=state_format)
 
     return build
@@ -85,8 +83,83 @@ def stepper(dtype, clip, **keywords):
     return build
 
 
+def matrices(name, shape=(4, 6), **options):
+    def build():
+        params = weights(FP32, BF16, shape=shape)
+        return params, getattr(fs, name)(named(params), **{"lr": 0.05} | options)
+
+    return build
+
+
+@dataclass(frozen=True)
+class CustomRule(rules.Rule):
+    """A user's rule, with a moment for each element, each row and each tensor."""
+
+    beta: float = 0.9
+    normed: bool = False
+
+    def moments(self):
+        by_row = rules.Moment("rows", rules.Kind.SQUARE, per="row")
+        return rules.Moment("m"), by_row, rules.Moment("size", initial=1.0, per="tensor")
+
+    def update(self, w, g, s, step):
+        s.m = rules.lerp(g, s.m, self.beta)
+        s.rows = rules.lerp(rules.row_mean(g * g), s.rows, self.beta)
+        s.size = rules.lerp(rules.norm(w), s.size, self.beta)
+        return w - step.lr * s.m / (rules.sqrt(s.rows) + 0.1) / (s.size if self.normed else 1)
+
+
+class Custom(rules.RuleOptimizer, rule=CustomRule, lr=0.05):
+    pass
+
+
+def custom():
+    params = weights(FP32)
+    return params, Custom(named(params), beta=0.8, normed=True, clip=1.0)
+
+
+def patterned(model):
+    for k, param in enumerate(model.parameters()):
+        param.data.copy_(pattern(param.shape, k))
+    return model
+
+
+def many_kinds():
+    """Each group that `Muon.for_model` makes, and tensors that better routing would take away from Muon."""
+    model = nn.ModuleDict({"embed": nn.Embedding(9, 8), "qkv": nn.Linear(8, 24, bias=False), "norm": nn.LayerNorm(8)})
+    model["conv"] = nn.Conv1d(4, 8, 2, bias=False)
+    model["classifier"] = nn.ModuleDict({"dense": nn.Linear(8, 8), "out_proj": nn.Linear(8, 9, bias=False)})
+    model["lm_head"] = nn.Linear(8, 9, bias=False)
+    model.experts = Parameter(torch.empty(2, 8, 8))
+    model.codebook = Parameter(torch.empty(9, 8))
+    model.A_log = Parameter(torch.empty(8, 8))
+    return patterned(model)
+
+
+def muon_for(model):
+    """In float64, as the default dtype of the iteration depends on the processor."""
+    return fs.Muon.for_model(model, lr=0.05, adamw={"lr": 0.02}, ns_dtype="float64", clip=1.0)
+
+
+def routed():
+    model = many_kinds()
+    return list(model.parameters()), muon_for(model)
+
+
+def averaged_buffers():
+    model = patterned(nn.BatchNorm1d(3))
+    model.running_mean += 2
+    return list(model.parameters()), fs.SGD(model.named_parameters(), lr=0.05, ema=0.5, ema_warmup=3, ema_buffers=model)
+
+
+def joint_clip():
+    params = weights(FP32, FP32)
+    optimizers = [fs.Adam(params[:1], lr=0.05), torch.optim.SGD(params[1:], lr=0.05, momentum=0.9)]
+    return params, fs.Stepper(optimizers, accumulate=2, clip=1.0)
+
+
 schedules = fs.schedules
-RUNS = {
+SINCE_201B291 = {
     "Adam": rule("Adam", amsgrad=True, weight_decay=0.1, clip=fs.clip.GlobalNorm(1.0, 3)),
     "AdamW": rule("AdamW", clip=1.0, ema=0.5, schedule=schedules.WarmupCosine(2, 20), stats=True, seed=5),
     "SGD": rule("SGD", momentum=0.9, dampening=0.5, clip=fs.clip.LaggedNorm(1.0)),
@@ -110,10 +183,35 @@ RUNS = {
     "window": stepper(FP16, 1.0, accumulate=3, loss_scale=8),
     "in_backward": stepper(FP32, fs.clip.LaggedNorm(1.0), in_backward=True),
 }
+SINCE_107D6D7 = {
+    "NAdam": matrices("NAdam", weight_decay=0.1, schedule=schedules.WarmupStableDecay(2, 9, 4)),
+    "RAdam": matrices("RAdam", betas=(0.9, 0.9), schedule=schedules.CosineRestarts(2, 3)),
+    "ASGD": matrices("ASGD", t0=1),
+    "Rprop": matrices("Rprop"),
+    "Adafactor": matrices("Adafactor", weight_decay=0.1),
+    "Lamb": matrices("Lamb"),
+    "Lars": matrices("Lars", momentum=0.9, weight_decay=0.1, trust_coeff=0.2),
+    "AdEMAMix": matrices("AdEMAMix", beta3_warmup=7, alpha_warmup=7),
+    "Prodigy": matrices("Prodigy", lr=1.0, d0=0.01, slice_p=2),
+    "AdamWScheduleFree": matrices("AdamWScheduleFree", warmup_steps=2),
+    "SGDScheduleFree": matrices("SGDScheduleFree"),
+    "cautious": matrices("AdamW", caution=True, cautious_decay=True),
+    "Muon": matrices("Muon", ns_dtype="float64"),
+    "NorMuon": matrices("Muon", beta2=0.9, split=2, ns_coefficients="polar_express", ns_dtype="float64"),
+    "Muon.for_model": routed,
+    "custom": custom,
+    "bf16 stochastic int4": formats("AdamW", BF16, "stochastic", "int4"),
+    "momentum in int8": formats("Lion", BF16, "stochastic", "int8"),
+    "averaged buffers": averaged_buffers,
+    "joint clip": joint_clip,
+}
+RUNS = SINCE_201B291 | SINCE_107D6D7
 
 
 def feed(params, target, calls):
     """Returns the weights, and the last report's step."""
+    if hasattr(target, "train"):
+        target.train()
     for k in calls:
         loss = sum((param.float() * pattern(param.shape, k)).sum() for param in params)
         if isinstance(target, fs.Stepper):
@@ -126,30 +224,7 @@ def feed(params, target, calls):
     return [master(param).clone() for param in params], target.report.step
 
 
-def signatures():
-    """Each public callable's parameters, as `[name, kind, default]`; None for a public name that is not callable."""
-    from fusedstep import integrations
-
-    def describe(thing):
-        if not callable(thing):
-            return None
-        parameters = inspect.signature(thing).parameters.values()
-        return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in parameters]
-
-    found = {}
-    for module in (fs, fs.clip, fs.schedules, fs.loggers, integrations):
-        for name in module.__all__:
-            thing, path = getattr(module, name), f"{module.__name__}.{name}"
-            is_ours = inspect.isclass(thing) and module is not integrations and not issubclass(thing, Exception)
-            found[path] = describe(thing) if is_ours or inspect.isfunction(thing) else None
-            for base in thing.__mro__ if is_ours else ():
-                for member in vars(base) if base.__module__.startswith("fusedstep") else ():
-                    if not member.startswith("_") and member != "profile_hook_step":
-                        found[f"{path}.{member}"] = describe(getattr(thing, member))
-    return found
-
-
-def save(directory):
+def save_runs(file):
     saved = {}
     for name, build in RUNS.items():
         params, target = build()
@@ -160,17 +235,7 @@ def save(directory):
             "pickle": torch.frombuffer(whole.getbuffer(), dtype=torch.uint8),
             "weights": [param.detach().clone() for param in params],
             "state": copy.deepcopy(target.state_dict()),
+            "routing": getattr(target, "routing", None),
             "later": feed(params, target, range(SAVED_AT, ENDS_AT)),
         }
-    with (directory / "runs.pt").open("xb") as file:
-        torch.save(saved, file)
-    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in signatures().items())
-    (directory / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    (directory / "demo.txt").write_text(TEXT)
-    main(
-        ["demo", str(directory / "demo.txt"), *DEMO, "--steps", str(DEMO_SAVED_AT), "--resume", f"{directory}/demo.pt"]
-    )
-
-
-if __name__ == "__main__":
-    save(Path(sys.argv[1]))
+    torch.save(saved, file)
