@@ -47,6 +47,12 @@ def size(tensors):
     return sum(t.nbytes for t in tensors)
 
 
+def assert_unbiased(error, exact):
+    """The mean error is within 5 standard errors of 0. Rounding acts on sizes, so it is also taken away from zero."""
+    for signed in (error, error * exact.sign()):
+        assert signed.mean().abs() < 5 * signed.std() / signed.numel() ** 0.5
+
+
 @pytest.mark.parametrize(("master", "state", "limit"), ROWS)
 def test_bytes_a_parameter(master, state, limit):
     params = weights((503, 768), (768,), (768, 3072), (3072,), (300, 100), (64, 32, 3, 3))
@@ -103,6 +109,33 @@ def test_updates_far_below_the_last_bit_add_up(master, dtype):
     for _ in range(1000):
         optimizer.step()
     assert (1.5 - optimizer.master(p).double().mean()) / (1000 * rate) == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "master", "state"),
+    [
+        (BF16, "compact", "int8"),
+        (BF16, "stochastic", "int4"),
+        (torch.float16, "compact", "int8"),
+        (torch.float16, "stochastic", "bf16"),
+    ],
+    ids=str,
+)
+def test_rounding_has_no_bias(dtype, master, state):
+    """With this many elements, a bias of 1% of the last place shows. All sizes are within every format's reach."""
+    start, gradient = ((1 + torch.rand(512, 512)) * torch.randn(512, 512).sign() for _ in range(2))
+    exact, rounded = Parameter(start.to(dtype).float()), Parameter(start.to(dtype))
+    exact.grad, rounded.grad = gradient.to(dtype).float(), gradient.to(dtype)
+    reference = fs.AdamW([exact], lr=0.01, eps=1.0)
+    optimizer = fs.AdamW([rounded], lr=0.01, eps=1.0, master_weights=master, state_format=state)
+    reference.step()
+    optimizer.step()
+    assert_unbiased(optimizer.master(rounded).double() - exact.detach(), exact.detach())
+    decoded = fs.AdamW([rounded])
+    decoded.load_state_dict(optimizer.state_dict())
+    for key in ("exp_avg", "exp_avg_sq"):
+        moment = reference.state[exact][key]
+        assert_unbiased(decoded.state[rounded][key].double() - moment, moment)
 
 
 @pytest.mark.parametrize("name", ["Adam", "Adamax"])
@@ -240,7 +273,9 @@ def test_int4_is_small_follows_the_oracle_and_resumes(name, backend, device):
     assert optimizer.report.backends == (backend,)
     assert size([params[0], *optimizer.state[params[0]].values()]) / params[0].numel() <= 3.3
     for master, expected in zip(found, oracle.weights, strict=True):
-        assert (master.double().cpu() - expected).std() < 0.3 * (oracle.weights[0] - start).std()
+        error = master.double().cpu() - expected
+        assert error.square().mean().sqrt() < 0.3 * (oracle.weights[0] - start).std()
+        assert_unbiased(error, expected)
 
     resumed = getattr(fs, name)([Parameter(p.detach().clone()) for p in params], **options)
     resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
