@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,6 +11,8 @@ import torch
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
+_GPU_FILES = pytest.StashKey[set]()
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
@@ -17,10 +20,18 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton":
             item.add_marker(pytest.mark.gpu)
+    config.stash[_GPU_FILES] = {item.path for item in items if item.get_closest_marker("gpu")}
     if not simulator.is_installed():
         lacking = "simulated" if torch.cuda.is_available() else "gpu"
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(lacking)])
         items[:] = [item for item in items if not item.get_closest_marker(lacking)]
+
+
+@pytest.fixture
+def paths_with_gpu_tests(pytestconfig):
+    """A run of the whole suite has seen every mark, and knows the files. Any other run names the whole folder."""
+    is_whole = pytestconfig.args_source is pytest.Config.ArgsSource.TESTPATHS
+    return sorted(pytestconfig.stash[_GPU_FILES]) if is_whole else [Path(__file__).parent]
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,6 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs 
 TESTS = Path(__file__).parents[1]
 # Most of the time is Triton's, a second a kernel, so the files that need many further kernels are `slow`.
 SLOW = ["test_low_bit.py", "test_random_runs.py"]
-OTHERS = sorted(
-    {path.name for path in TESTS.glob("test_*.py") if "backend, device" in path.read_text("utf-8")} - set(SLOW)
-)
 
 
 def run(paths, *arguments, **settings):
@@ -26,8 +23,11 @@ def test_what_is_particular_to_gpus():
     run(["gpu"], architecture=86, devices=2)
 
 
-def test_the_contract_the_trajectories_and_the_faults():
-    run([*OTHERS, "faults"], "-k", "not only_empty_tensors or SGD", architecture=86)
+def test_the_contract_the_trajectories_and_the_faults(paths_with_gpu_tests):
+    """All the other tests that are marked `gpu`, wherever they are."""
+    elsewhere = [TESTS / name for name in ("gpu", *SLOW)]
+    paths = [path for path in paths_with_gpu_tests if not any(map(path.is_relative_to, elsewhere))]
+    run(paths, *(f"--ignore={path}" for path in elsewhere), "-k", "not only_empty_tensors or SGD", architecture=86)
 
 
 @pytest.mark.slow
