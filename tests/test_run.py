@@ -133,9 +133,12 @@ def test_another_rule_keeps_only_the_options_that_mean_the_same():
     lion = taken_over(torch.optim.AdamW, "lion", groups, lr=0.25, eps=1e-3)
     found = [[group.get(key) for key in ("lr", "betas", "weight_decay", "name")] for group in lion.param_groups]
     assert found == [[0.5, (0.9, 0.99), 0.01, "head"], [0.25, (0.9, 0.99), 0.01, None]]
-    assert taken_over(torch.optim.AdamW, "nadam,lr=2", groups, eps=1e-3).defaults["eps"] == 1e-3
+    assert lion.param_groups[0] is groups[0]
+    assert taken_over(torch.optim.AdamW, "nadam,lr=2", [torch.ones(1)], eps=1e-3).defaults["eps"] == 1e-3
+    with pytest.raises(TypeError, match="ordered collection"):
+        taken_over(torch.optim.AdamW, "", [{"params": {torch.ones(1)}}])
     with pytest.warns(UserWarning, match="the spec's lr has no effect"):
-        taken_over(torch.optim.AdamW, "lr=2", groups[:1])
+        taken_over(torch.optim.AdamW, "lr=2", [{"params": [torch.ones(1)], "lr": 0.5}])
 
 
 def test_what_we_cannot_do_is_left_to_torch():

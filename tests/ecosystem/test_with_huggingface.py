@@ -181,6 +181,7 @@ def test_optim_args_is_a_spec(build, options, cls, expected):
         ({"optim_args": "lr=1,amsgrad"}, "must be key=value"),
         ({"optim_args": "weight_decay=much"}, "invalid weight_decay"),
         ({"optim_args": "state_format=int8", "optim": "adafactor"}, "optim='adafactor' would ignore"),
+        ({"optim_args": "spike_guard.sigmas=4", "optim": "adafactor"}, "optim='adafactor' would ignore"),
         ({"optim_args": "lion", "given": (fs.AdamW, {})}, "names Lion, but"),
     ],
 )

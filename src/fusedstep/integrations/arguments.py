@@ -48,7 +48,7 @@ def have_a_spec(args: TrainingArguments) -> bool:
         return False
     if args.optim in _BY_OPTIM or advice.has_name(args.optim_args):
         return True
-    keys = advice.keys_in(args.optim_args)
+    keys = {key.partition(".")[0] for key in advice.keys_in(args.optim_args)}
     if ours := sorted(keys & OPTIONS.keys()):
         optim = getattr(args.optim, "value", args.optim)
         raise ValueError(

@@ -19,13 +19,17 @@ _NOT_OPTIONS = ("params", "param_names")
 
 
 def listed(params: Iterable[Any]) -> list[dict[str, Any]]:
-    """Any form of an optimizer's first argument as a list of new groups, each with a list under "params"."""
+    """Any form of an optimizer's first argument as a list of groups, each with a list under "params".
+
+    As in torch, they are the caller's own dicts, in which a script may later set the learning rate.
+    """
     items = list(params)
     groups = items if items and isinstance(items[0], dict) else [{"params": items}]
-    return [
-        group | {"params": [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])}
-        for group in groups
-    ]
+    for group in groups:
+        if isinstance(members := group["params"], set):
+            raise TypeError("a group's parameters must be in an ordered collection, and the order of a set can change")
+        group["params"] = [members] if isinstance(members, torch.Tensor) else list(members)
+    return groups
 
 
 def tensor_of(item: Any) -> torch.Tensor:

@@ -59,7 +59,10 @@ def optimizer(original: type, args: tuple[Any, ...], kwargs: dict[str, Any], lau
     if isinstance(params, torch.Tensor | set):
         return None  # torch's error says what it takes
 
-    listed = [_group(group, usual, cls) for group in groups.listed(params)]
+    listed = groups.listed(params)
+    for key in spec.arguments_of(usual).keys() - _shared_keys(usual, cls):
+        for group in listed:  # its keys that are no options, such as a name, stay
+            group.pop(key, None)
     for key in sorted(key for key in keys if all(key in group for group in listed)):
         warnings.warn(f"the spec's {key} has no effect, as each of the script's groups has its own", stacklevel=3)
     if issubclass(cls, Muon) and (usual is not Muon or options.keys() & _ROUTING):
@@ -94,9 +97,3 @@ def _carried(given: Mapping[str, Any], usual: type[Optimizer], cls: type[Optimiz
     if issubclass(cls, Muon) and cls is not usual:
         options["adamw"] = {key: options.pop(key) for key in _ADAMS_OWN if key in options}
     return options
-
-
-def _group(group: dict[str, Any], usual: type[Optimizer], cls: type[Optimizer]) -> dict[str, Any]:
-    """Without the options that only the script's rule has. The script's own keys, such as a name, stay."""
-    dropped = spec.arguments_of(usual).keys() - _shared_keys(usual, cls)
-    return {key: value for key, value in group.items() if key not in dropped}
