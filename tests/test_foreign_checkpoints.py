@@ -102,6 +102,49 @@ def test_what_adamw_cannot_go_on_with_is_refused(option):
         fs.AdamW(params).load_state_dict(saved)
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [("Lamb", "LAMB"), ("Adan", "Adan"), ("Adopt", "ADOPT"), ("AdamP", "AdamP"), ("Prodigy", "Prodigy")],
+)
+def test_another_rule_with_adams_keys_is_refused_by_name(timm, name, rule, groups):
+    params = [torch.ones(3, 4, requires_grad=True) for _ in range(groups)]
+    library = pytest.importorskip("prodigyopt") if name == "Prodigy" else timm.optim
+    theirs = getattr(library, name)([{"params": [param]} for param in params])
+    train(params, theirs, range(2))
+    optimizer = fs.AdamW(params, lr=0.5)
+    with pytest.raises(ValueError, match=f"the checkpoint .*{rule}"):
+        optimizer.load_state_dict(theirs.state_dict())
+    assert not optimizer.state and optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_timms_corrected_decay_keeps_its_reference_rate(timm):
+    twins = [torch.ones(3, 4, requires_grad=True)]
+    theirs = timm.optim.Lamb(twins, lr=0.1, weight_decay=0.5, decoupled_decay=True, corrected_weight_decay=True)
+    theirs.param_groups[0]["lr"] = 0.05
+    train(twins, theirs, range(SAVED_AT))
+    optimizer = fs.Lamb(params := [twins[0].detach().clone().requires_grad_()])
+    optimizer.load_state_dict(theirs.state_dict())
+    train(params, optimizer, range(SAVED_AT, ENDS_AT))
+    train(twins, theirs, range(SAVED_AT, ENDS_AT))
+    torch.testing.assert_close(params, twins, rtol=0, atol=1e-6)
+    with pytest.raises(ValueError, match="trained with corrected_weight_decay=True"):
+        fs.AdamW(params).load_state_dict(timm.optim.AdamWLegacy(twins, corrected_weight_decay=True).state_dict())
+
+
+def test_torchaos_adam_goes_on_with_coupled_decay_in_adam():
+    """Its file is that of its AdamW: only the class knows the difference."""
+    saved, params = read("torchao-8bit")
+    optimizer = fs.Adam(params)
+    optimizer.load_state_dict(saved["optimizer"])
+    twins = [param.detach().clone().requires_grad_() for param in params]
+    reference = torch.optim.Adam(twins, **OPTIONS)
+    reference.state.update(zip(twins, copy.deepcopy(list(optimizer.state_dict()["state"].values())), strict=True))
+    train(params, optimizer, range(SAVED_AT, ENDS_AT))
+    train(twins, reference, range(SAVED_AT, ENDS_AT))
+    torch.testing.assert_close(params, twins, rtol=0, atol=1e-6)
+
+
 def rename(entry):
     entry.update(m=entry.pop(NEST)["state1"])
 

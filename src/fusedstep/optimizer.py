@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 import threading
 import warnings
 from collections import defaultdict
@@ -16,7 +17,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from fusedstep.backends import choice
-from fusedstep.compat import inherit, internals, modes, old_pickles
+from fusedstep.compat import inherit, internals, modes, old_pickles, set_state_dict
 from fusedstep.compiler import passes
 from fusedstep.compiler.rule import Rule
 from fusedstep.engine.engine import Engine, Scaling
@@ -36,7 +37,7 @@ from fusedstep.options import (
 )
 from fusedstep.parallel import ranks
 from fusedstep.report import StepReport
-from fusedstep.state import checkpoint, copies, progress
+from fusedstep.state import by_name, checkpoint, copies, folders, progress
 from fusedstep.util import checks, devices, signatures
 from fusedstep.util.signals import Uninterrupted
 from fusedstep.weights import export, masters, views
@@ -72,6 +73,7 @@ class Optimizer(torch.optim.Optimizer):
 
     _engine: Engine
     _fixed: ClassVar[Mapping[str, Any]] = {}  # options that no checkpoint or pickle may change
+    _implied: ClassVar[Mapping[str, Any]] = {}  # options that groups and checkpoints leave out at these values
     _more_options: ClassVar[Collection[str]] = ()  # that a group may have, though the constructor does not
     _rule_fields: ClassVar[Collection[str]] = ()  # keys of a group that only the rule reads, whatever their names
 
@@ -157,6 +159,11 @@ class Optimizer(torch.optim.Optimizer):
     def _migrate(cls, entry: dict[str, Any], group: dict[str, Any], param: torch.Tensor) -> dict[str, Any]:
         """Rewrites a parameter's state as another program saved it."""
         return entry
+
+    @property
+    def _may_regroup(self) -> bool:
+        """Whether a checkpoint's groups replace its own, as they do where the user has not chosen those."""
+        return False
 
     # Groups
 
@@ -316,6 +323,16 @@ class Optimizer(torch.optim.Optimizer):
         prepare_loading(self, state_dict)()
 
     @internals.uncompiled
+    def load_distributed(self, model: torch.nn.Module, folder: str | os.PathLike[str], key: str | None = None) -> None:
+        """Loads its state from a folder that `torch.distributed.checkpoint.save` wrote. Every rank calls it.
+
+        Unlike `dcp.load`, it needs no template, so formats, placements and Muon's routing may differ from the saved
+        run's. It does not load the model. `key` says which optimizer is meant if the folder has several.
+        """
+        saved = folders.read(folder, key, by_name.parameters(model, self.param_groups))
+        self.load_state_dict(by_name.numbered(saved, model, self.param_groups, self._may_regroup))
+
+    @internals.uncompiled
     def __getstate__(self) -> dict[str, Any]:
         """It names no internal class, so that any later release can open it."""
         engine = self._engine
@@ -374,6 +391,8 @@ def _as_owner(optimizer: Optimizer) -> checkpoint.Owner:
         lineage=[cls.__name__ for cls in type(optimizer).__mro__],
         defaults=optimizer.defaults,
         fixed=optimizer._fixed,
+        implied=optimizer._implied,
+        may_regroup=optimizer._may_regroup,
         kept=optimizer._group_options(),
         settings=engine.settings,
         param_groups=groups,
@@ -389,6 +408,7 @@ def prepare_loading(optimizer: Optimizer, saved: dict[str, Any]) -> Callable[[],
     modes.refuse_fake("load_state_dict()")
     engine = engine_of(optimizer)
     before, after = internals.load_hooks(optimizer)
+    saved = set_state_dict.original(saved, optimizer.param_groups, optimizer._may_regroup)
     for hook in before:
         saved = dict(saved)
         saved = hook(optimizer, saved) or saved

@@ -1,4 +1,4 @@
-"""Reads the state that bitsandbytes, torchao and apex save for Adam. None of them is imported."""
+"""Reads what bitsandbytes, torchao, apex and timm save in their own ways. None of them is imported."""
 
 from __future__ import annotations
 
@@ -31,11 +31,22 @@ def with_torchs_groups(saved: Mapping[str, Any], options: Collection[str]) -> Ma
         indices = [k for k in group["params"] if type(k) in (int, str) and isinstance(state.get(k), Mapping)]
         if "decoupled_weight_decay" in options and any(_is_bitsandbytes(state[k]) for k in indices):
             groups[g] = {**group, "decoupled_weight_decay": True}  # in bitsandbytes' Adam too
+        if "max_lr_snapshot" in group:
+            groups[g] = _from_timm(groups[g], options)
         if COUNT in group and (uncounted := [k for k in indices if "exp_avg" in state[k] and COUNT not in state[k]]):
             _check_apex(group, options)
             state |= {k: {COUNT: group[COUNT], **state[k]} for k in uncounted}
             groups[g] = {key: value for key, value in groups[g].items() if key != COUNT}
     return {**saved, "state": state, "param_groups": groups}
+
+
+def _from_timm(group: Mapping[str, Any], options: Collection[str]) -> Mapping[str, Any]:
+    """timm's corrected weight decay is relative to the constructor's rate, which the group remembers."""
+    for key in ("corrected_weight_decay", "clipping_threshold"):
+        if key not in options and group.get(key) is not None and group[key] is not False:
+            value = checks.shown(group[key])
+            raise ValueError(f"the checkpoint was trained with {key}={value}, which this optimizer cannot go on with")
+    return {**group, "full_lr": group["max_lr_snapshot"]} if "full_lr" in options else group
 
 
 def _check_apex(group: Mapping[str, Any], options: Collection[str]) -> None:

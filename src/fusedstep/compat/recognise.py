@@ -11,6 +11,26 @@ import torch
 
 # No wrapper would give these names to state of its own, and no option of a rule turns them off.
 _MOMENTS = {"exp_avg", "exp_avg_sq", "exp_inf", "square_avg", "acc_delta", "mu_product", "ax", "row_var", "col_var"}
+# Options that only these rules have. Most of them keep their state under Adam's keys, where it means something else.
+_MARKS = {
+    "d0": "Prodigy or D-Adaptation",
+    "growth_rate": "Prodigy or D-Adaptation",
+    "weight_lr_power": "a schedule-free optimizer",
+    "trust_coeff": "LARS",
+    "always_adapt": "LAMB or LARS",
+    "beta3_warmup": "AdEMAMix",
+    "precondition_frequency": "SOAP or Shampoo",
+    "no_prox": "Adan",
+    "clip_exp": "ADOPT",
+    "wd_ratio": "AdamP or SGDP",
+    "mars_type": "MARS",
+    "fixed_decay": "AdaBelief",
+}
+
+
+def other_rule(group: Mapping[str, Any], own: Collection[str]) -> str | None:
+    """The rule from outside torch that saved this group, if it is not the one with the options `own`."""
+    return next((f"{rule} (it has {key!r})" for key, rule in _MARKS.items() if key in group and key not in own), None)
 
 
 @cache

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fusedstep.compat import foreign, recognise
+from fusedstep.compat import foreign, recognise, regroup
 from fusedstep.compiler.formats.moments import spellings
 from fusedstep.compiler.formats.weights import MASTER_ARRAYS
 from fusedstep.compiler.passes import AVERAGE, COUNT
@@ -35,6 +35,8 @@ class Owner:
     defaults: dict[str, Any]
     fixed: Mapping[str, Any]  # options that its class sets, whatever a checkpoint says
     kept: Collection[str]  # options of a group that stay as the user has set them, such as the formats
+    implied: Mapping[str, Any]  # options that a checkpoint of ours leaves out at these values
+    may_regroup: bool  # a checkpoint's groups replace its own, if they have the same parameters
     settings: Settings
     param_groups: list[dict[str, Any]]
     store: Store
@@ -106,10 +108,16 @@ def prepare_loading(owner: Owner, saved: Any) -> Callable[[], None]:
     if not isinstance(saved, Mapping) or not isinstance(saved.get("state"), Mapping):
         raise ValueError("not an optimizer's state dict: it needs a dict 'state' and a list 'param_groups'")
     saved = foreign.with_torchs_groups(saved, owner.defaults.keys())
-    groups = _match_groups(owner.param_groups, saved.get("param_groups"))
+    regrouped = regroup.as_saved(owner.param_groups, saved.get("param_groups")) if owner.may_regroup else None
+    targets = regrouped or owner.param_groups
+    try:
+        groups = _match_groups(targets, saved.get("param_groups"))
+    except ValueError:
+        _check_rules(owner, saved.get("param_groups"))  # which is the more likely cause
+        raise
     record = _progress(owner, groups, saved["state"])
     state: dict[Any, Any] = _foreign_state(groups, saved["state"])
-    merged = [_merge(owner, live, group) for live, group in zip(owner.param_groups, groups, strict=True)]
+    merged = [_merge(owner, live, group) for live, group in zip(targets, groups, strict=True)]
     if all(_names(group) is not None for group in groups if group["params"]):
         for values, group in zip(merged, groups, strict=True):
             if "param_names" in group:
@@ -118,7 +126,7 @@ def prepare_loading(owner: Owner, saved: Any) -> Callable[[], None]:
     _share_numbers(owner, merged, [any(index in saved["state"] for index in group["params"]) for group in groups])
 
     with devices.outside_autograd():
-        for live, group, values in zip(owner.param_groups, groups, merged, strict=True):
+        for live, group, values in zip(targets, groups, merged, strict=True):
             options = owner.options(values)
             parts = _parts(owner, live, group, saved["state"], options.rule)
             for param, part in zip(live["params"], parts, strict=True):
@@ -136,6 +144,8 @@ def prepare_loading(owner: Owner, saved: Any) -> Callable[[], None]:
 
     def install() -> None:
         owner.store.buffers = averages
+        if regrouped:
+            regroup.install(owner.param_groups, regrouped)
         for live, values in zip(owner.param_groups, merged, strict=True):
             live.clear()
             live.update(values | {progress.KEY: record})
@@ -225,11 +235,33 @@ def _match_groups(live: list[dict[str, Any]], saved: Any) -> list[Mapping[str, A
     return matched
 
 
+def _check_rules(owner: Owner, groups: Any) -> None:
+    """For a checkpoint whose groups do not pair with the optimizer's."""
+    groups = [group for group in groups if isinstance(group, Mapping)] if isinstance(groups, list | tuple) else []
+    for group in groups:
+        _check_origin(owner, group)
+    records = [group.get(progress.KEY) for group in groups]
+    theirs = {checks.shown(record["rule"]) for record in records if isinstance(record, Mapping) and "rule" in record}
+    ours = {repr(_rule_name(owner.options(group).rule)) for group in owner.param_groups}
+    if theirs and theirs != ours:
+        found, wanted = (" and ".join(sorted(names)) for names in (theirs, ours))
+        raise ValueError(f"the checkpoint is of the rule {found:.200}, not of {wanted}") from None
+
+
+def _check_origin(owner: Owner, saved: Mapping[str, Any]) -> None:
+    """A group of ours names its rule, and may have keys of the user's."""
+    if progress.KEY not in saved and (other := recognise.other_rule(saved, owner.defaults)) is not None:
+        raise ValueError(f"the checkpoint is of {other}, not of {owner.lineage[0]}") from None
+
+
 def _merge(owner: Owner, live: dict[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
     """The saved options replace the live ones, as in torch, but for the formats."""
+    _check_origin(owner, saved)
     if (other := recognise.other_class(saved, owner.lineage, owner.defaults)) is not None:
         kept = ", ".join(moment.key for moment in owner.options(live).rule.moments()) or "no moment"
         raise ValueError(f"the checkpoint is of torch's {other}, not of {owner.lineage[0]}, which keeps {kept}")
+    if progress.KEY in saved:
+        saved = {key: value for key, value in owner.implied.items() if key in live} | dict(saved)
     untouched = {"params", "param_names", *owner.kept}
     if progress.KEY in saved and (missing := owner.defaults.keys() - saved.keys() - {*untouched, *CAUTIONS}):
         raise ValueError(f"a group of the checkpoint lacks {', '.join(sorted(missing))}: is it another optimizer's?")
@@ -251,8 +283,8 @@ def _saved_keys(saved: Mapping[str, Any], state: Mapping[Any, Any], rule: Rule) 
     if not isinstance(record.get("rule"), str) or record["rule"] != _rule_name(rule):
         found = checks.shown(record.get("rule"))
         raise ValueError(f"the checkpoint is of the rule {found}, not of {_rule_name(rule)!r}")
-    keys = record.get("keys")
-    if isinstance(keys, list | tuple) and len(keys) <= len(indices) and all(isinstance(k, str) for k in keys):
+    keys = record.get("keys")  # an item is None where a flattened state dict has lost it
+    if isinstance(keys, list | tuple) and len(keys) <= len(indices) and all(isinstance(k, str | None) for k in keys):
         added = indices[len(keys) :]  # by the user, to resume with more parameters
         if not any(index in state for index in added):
             return [*keys, *[""] * len(added)]

@@ -64,6 +64,17 @@ def scales_follow_rows(param: torch.Tensor) -> bool:
     return param.dim() > 1 and shards.keeps_rows_whole(param)
 
 
+def scales_follow_columns(param: Any) -> bool:
+    """Whether the tensor is cut along dimension 1, into equal shards that end where blocks of the whole tensor do."""
+    if param.dim() < 2 or shards.keeps_rows_whole(param):
+        return False
+    cuts = {d: p for d, p in enumerate(param.placements) if not p.is_replicate() and p.dim != 0}
+    if any(type(placement).__name__ != "Shard" or placement.dim != 1 for placement in cuts.values()):
+        return False
+    parts = math.prod(map(param.device_mesh.size, cuts))
+    return parts == 1 or (param.shape[1] % parts == 0 and block_rows(param)[1] // parts % BLOCK == 0)
+
+
 class StateBuilder:
     """Builds a new entry from `source`, which it leaves as it is. With `copies`, the two share no memory.
 
@@ -256,6 +267,7 @@ class StateBuilder:
     # Moments
 
     def _moment(self, target: MomentFormat) -> None:
+        self._unpack_whole(target)
         packed = (Int4 if f"{target.key}_nibbles" in self._source else Int8)(
             target.key, target.kind, is_divided=target.is_divided
         )
@@ -290,6 +302,26 @@ class StateBuilder:
             else:
                 self._convert(Float(target.key, target.kind, value.dtype), {target.key: value}, target)
 
+    def _unpack_whole(self, target: MomentFormat) -> None:
+        """Rewrites a whole tensor's codes whose blocks do not suit this rank's columns, so that any cut can be made."""
+        nibbles_key, scales_key = f"{target.key}_nibbles", target.key + SCALES
+        scales = self._source.get(scales_key)
+        if not self._copies or shards.keeps_rows_whole(self._param) or type(scales) is not torch.Tensor:
+            return
+        rows, columns = block_rows(self._param)
+        if scales.shape != (rows, -(-columns // BLOCK)) or scales.dtype is not torch.float32:
+            return
+        if nibbles_key in self._source:
+            arrays = {key: self._source.pop(key) for key in (nibbles_key, scales_key)}
+            builder = StateBuilder(self._name, torch.empty(self._param.shape, device=scales.device), arrays)
+            builder._moment(Float(target.key, target.kind, torch.float32, is_divided=target.is_divided))
+            self._source |= builder._entry
+        elif self._param.dim() > 3 and (scales.view(torch.int32) & 1).any():  # saved in channels-last order
+            each = (scales.view(torch.int32) & -2).view(torch.float32).repeat_interleave(BLOCK, dim=1)[:, :columns]
+            self._source[scales_key] = each.reshape(rows, *self._param.shape[2:], -1).movedim(-1, 1)
+        elif not scales_follow_columns(self._param):
+            self._source[scales_key] = scales.repeat_interleave(BLOCK, dim=1)[:, :columns].reshape(self._param.shape)
+
     def _take_nibbles(self, packed: Int4) -> tuple[Coded, dict[str, torch.Tensor]]:
         if self._param.is_complex() or not scales_follow_rows(self._param):
             raise self._error(f"{packed.key}_nibbles", "int4 state needs a real matrix, whole or sharded by rows")
@@ -310,6 +342,9 @@ class StateBuilder:
             scales = self._take(scales_key, whole, (*whole, 1) if self._param.dim() > 3 else whole, self._param.shape)
         elif type(live) is torch.Tensor and live.shape == blocks and not self._copies:
             scales = self._source.pop(scales_key)
+        elif scales_follow_columns(self._param):
+            whole = len(self._param), -(-block_rows(self._param)[1] // BLOCK)
+            scales = self._take(scales_key, whole, self._param.shape)
         else:
             scales = self._take(scales_key)
         self._expect(scales_key, scales, torch.float32, torch.float64)

@@ -9,7 +9,15 @@ from fusedstep.compiler.formats import weights
 from fusedstep.compiler.passes import COUNT
 from fusedstep.compiler.values import BLOCK
 from fusedstep.parallel import shards
-from fusedstep.state.convert import CODES, SCALES, Entry, has_memory, is_at_hand, scales_follow_rows
+from fusedstep.state.convert import (
+    CODES,
+    SCALES,
+    Entry,
+    has_memory,
+    is_at_hand,
+    scales_follow_columns,
+    scales_follow_rows,
+)
 from fusedstep.state.layout import block_rows
 from fusedstep.util import devices
 
@@ -32,6 +40,9 @@ def exported(entry: Entry, param: torch.Tensor, averages: bool) -> Entry:
         elif key.endswith(SCALES) and codes is not None and value.dim() == 3 < codes.dim():
             # Channels-last order. A distributed checkpoint needs one shape for all layouts, so a spare bit tells.
             saved[key] = shards.wrap((shard[..., 0].view(torch.int32) | 1).view(torch.float32), param, value.shape[:2])
+        elif key.endswith(SCALES) and codes is not None and scales_follow_columns(codes):
+            rows, columns = block_rows(codes)
+            saved[key] = shards.wrap(shard, param, (rows, -(-columns // BLOCK)))
         elif key.endswith(SCALES) and codes is not None and _needs_a_scale_each(value, codes):
             rows, columns = block_rows(shards.local(codes))
             repeated = shard.repeat_interleave(BLOCK, dim=1)[:rows, :columns]

@@ -75,7 +75,7 @@ def _staged(engine: Engine, index: int, train_mode: bool) -> Staged:
         value = now + (z - now) * (1 - rule.beta)
         before = entry.get(_TRAINING_POINT)
         if before is not None and before.shape == now.shape:
-            before = before.to(now)
+            before = shards.wrap(shards.unwrap(before, now), now).to(now)  # a full state dict has it whole
             value = torch.where(_shows(engine, index, average_of(before)), before, value)
 
     change = masters.stage(engine, index, value)
