@@ -39,7 +39,15 @@ DEFAULTS = {
     "Muon": CAUTIOUS
     | {"lr": 1e-3, "weight_decay": 0.1, "momentum": 0.95, "nesterov": True, "eps": 1e-7, "ns_steps": 5}
     | {"ns_coefficients": (3.4445, -4.775, 2.0315), "adjust_lr_fn": None, "ns_dtype": None, "beta2": None}
-    | {"use_muon": True, "betas": (0.9, 0.95), "batched": False, "split": None, "split_dim": 0},
+    | {
+        "use_muon": True,
+        "betas": (0.9, 0.95),
+        "batched": False,
+        "split": None,
+        "split_dim": 0,
+        "split_repeats": 1,
+        "normuon": False,
+    },
 }
 
 
@@ -327,13 +335,23 @@ def muon(w, g, s, t, lr, o):
     h = (1 - mu) * g + mu * m if o["nesterov"] else m
     h, dim = h if o["batched"] else h.flatten(1), o["split_dim"] - 2
     shares = [1] * (o["split"] or 1) if not isinstance(o["split"], tuple) else o["split"]
-    parts = h.split([share * h.shape[dim] // sum(shares) for share in shares], dim)
+    length = h.shape[dim] // o["split_repeats"]
+    pattern = [k for k, share in enumerate(shares) for _ in range(share * length // sum(shares))]
+    owners = torch.tensor(pattern * o["split_repeats"])
     table = given if isinstance(given[0], tuple) else [given] * o["ns_steps"]
-    u = torch.cat([scale(part) / scale(h) * orthogonalised(part, table, o["eps"]) for part in parts], dim)
-    if o["beta2"] is not None:
-        n = o["beta2"] * s.get("second_momentum_buffer", 0) + (1 - o["beta2"]) * (u * u).mean(-1, keepdim=True)
+    u = torch.zeros_like(h)
+    for k in range(len(shares)):
+        places = (owners == k).nonzero()[:, 0]
+        part = h.index_select(dim, places)
+        u.index_copy_(dim, places, scale(part) / scale(h) * orthogonalised(part, table, o["eps"]))
+    if o["beta2"] is not None or o["normuon"]:
+        beta2 = 0.95 if o["beta2"] is None else o["beta2"]
+        along = -2 if o["normuon"] == "longer_side" and h.shape[-1] > h.shape[-2] else -1
+        n = beta2 * s.get("second_momentum_buffer", 0) + (1 - beta2) * (u * u).mean(along, keepdim=True)
         s["second_momentum_buffer"], even = n, u / (n.sqrt() + 1e-10)
         u = even * u.norm(dim=(-2, -1), keepdim=True) / (even.norm(dim=(-2, -1), keepdim=True) + 1e-10)
+    if o["eps"] < 1e-20:
+        u = u * (g.reshape(h.shape) != 0).any(-1, keepdim=True).any(-2, keepdim=True)
     return descend(w, g, scale(h) * u.reshape(w.shape), lr, o)
 
 

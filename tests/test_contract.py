@@ -58,6 +58,7 @@ VARIANTS = {
     "Prodigy-sliced": {"slice_p": 3, "decouple": False, "use_bias_correction": True, "betas": (0, 0.9)},
     "Muon-plain": {},
     "Muon-normuon": {"beta2": 0.9, "nesterov": False, "adjust_lr_fn": "match_rms_adamw", "maximize": True},
+    "Muon-longer_side": {"normuon": "longer_side", "eps": 1e-30},
     "Muon-cautious": {"caution": True, "cautious_decay": True},
 }
 CLIPS = {

@@ -72,6 +72,12 @@ def test_polar_express_has_the_published_coefficients():
         ((24, 8), {"split": 3}),
         ((8, 24), {"split": 3, "split_dim": 1, "adjust_lr_fn": "match_rms_adamw"}),
         ((36, 8), {"split": (16, 4, 4), "beta2": 0.9}),
+        ((48, 8), {"split": (2, 1, 1), "split_repeats": 3}),
+        ((2, 8, 12), {"batched": True, "split": 2, "split_dim": 1, "split_repeats": 6}),
+        ((6, 20), {"normuon": True}),
+        ((6, 20), {"normuon": "longer_side", "beta2": 0.8}),
+        ((20, 6), {"normuon": "longer_side"}),
+        ((3, 4, 9), {"normuon": "longer_side", "batched": True}),
         ((9, 40), {"ns_steps": 3, "ns_coefficients": polar_express(3)}),
     ],
     ids=str,
@@ -112,13 +118,14 @@ def network():
     return nn.Sequential(nn.Linear(16, 32, bias=False), nn.Linear(32, 4))
 
 
+@on_cpu_backends
 @pytest.mark.parametrize("scale", [2.0**-70, 2.0**-30, 2.0**90])
-def test_a_routed_update_does_not_depend_on_the_scale_of_the_gradient(scale):
+def test_a_routed_update_does_not_depend_on_the_scale_of_the_gradient(scale, backend):
     models = network(), network()
     gradient = torch.randn(32, 16)
     for model, factor in zip(models, (1, scale), strict=True):
         model[0].weight.grad = gradient * factor
-        fs.Muon.for_model(model, lr=0.1).step()
+        fs.Muon.for_model(model, lr=0.1, backend=backend).step()
     torch.testing.assert_close(models[0][0].weight, models[1][0].weight, rtol=0, atol=1e-6)
     assert not torch.equal(models[0][0].weight, network()[0].weight)
 
@@ -129,6 +136,33 @@ def test_a_zero_gradient_only_decays(options):
     expected = params[0].detach() * (1 - 0.1 * 0.1)
     step_with(fs.Muon(params, lr=0.1, **options), [torch.zeros(6, 20), torch.zeros(0, 3)])
     torch.testing.assert_close(params[0].detach(), expected)
+
+
+@on_cpu_backends
+@pytest.mark.parametrize("options", [{}, {"beta2": 0.9}, {"clip": ("value", 0.5)}], ids=str)
+def test_without_eps_an_idle_matrix_rests_until_it_has_a_gradient_again(options, backend):
+    experts, alone = parameter(3, 8, 12), parameter(8, 12)
+    groups = [{"params": [experts], "batched": True}, {"params": [alone]}]
+    twin = Twin("Muon", groups, backend, **MUON | options | {"eps": 1e-30, "weight_decay": 0})
+    for is_idle in (False, True, True, False):
+        gradients, before = gradients_for(twin.params), clones(twin.params)
+        gradients[0][0, 1:] = 0  # one row is enough to keep a matrix going
+        for gradient in (gradients[0][1], gradients[1]):
+            gradient *= not is_idle
+        twin.step(gradients)
+        assert [torch.equal(*pair) for pair in zip(experts, before[0], strict=True)] == [False, is_idle, False]
+        assert torch.equal(alone, before[1]) == is_idle
+
+
+def test_options_that_a_checkpoint_leaves_out_are_at_their_defaults():
+    params = [parameter(12, 8)]
+    step_with(plain := fs.Muon(params, split=2), gradients_for(params))
+    assert not {"normuon", "split_repeats"} & plain.state_dict()["param_groups"][0].keys()
+    resumed = fs.Muon(twins := clones(params), normuon=True, split=2, split_repeats=3)
+    resumed.load_state_dict(plain.state_dict())
+    step_with(plain, gradients := gradients_for(params))
+    step_with(resumed, gradients)
+    assert torch.equal(params[0], twins[0])
 
 
 @pytest.mark.parametrize(("masters", "state"), [("exact", "bf16"), ("compact", "int8"), ("stochastic", "int8")])
@@ -231,6 +265,9 @@ def test_for_model_takes_overrides_and_resumes():
     ("options", "message"),
     [
         ({"split": 4}, "cannot be split in the ratio"),
+        ({"split": 2, "split_repeats": 2}, "2 times over"),
+        ({"split": 2, "split_repeats": 0}, "split_repeats"),
+        ({"normuon": 0.9}, "normuon.*beta2 is its decay"),
         ({"ns_coefficients": (1, 2)}, "ns_coefficients"),
         ({"ns_coefficients": "polar"}, "polar_express"),
         ({"ns_coefficients": (1, 2, math.nan)}, "ns_coefficients"),

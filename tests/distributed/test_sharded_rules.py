@@ -28,6 +28,7 @@ CASES = [
     ("AdamW", {"lr": 0.1, "caution": True}),
     ("Muon", {"lr": 0.05}),
     ("Muon", {"lr": 0.05, "batched": True, "beta2": 0.9, "caution": True}),
+    ("Muon", {"lr": 0.05, "batched": True, "normuon": "longer_side", "eps": 1e-30}),
 ]
 
 

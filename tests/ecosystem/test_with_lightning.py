@@ -96,6 +96,29 @@ def test_gradient_clip_val_in_bf16_mixed(cls):
     assert_reaches(module, weights(reference))
 
 
+def test_an_unfrozen_backbone_is_routed_and_all_of_it_gets_the_callbacks_rate():
+    class Finetuned(FusedStepMixin, pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.backbone = torch.nn.Linear(16, 16)
+            self.rest = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 1))
+
+        def training_step(self, batch, index):
+            return self.rest(self.backbone(batch)).square().mean()
+
+        def configure_optimizers(self):
+            return fs.Muon.for_model(self, 0.01)
+
+    model, unfreeze = Finetuned(), pl.callbacks.BackboneFinetuning(unfreeze_backbone_at_epoch=1)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = pl.Trainer(max_epochs=3, callbacks=[unfreeze], enable_checkpointing=False, accelerator="cpu", **quiet)
+    trainer.fit(model, torch.utils.data.DataLoader(torch.randn(4, 16), 4))
+    wrapper = model.optimizers()
+    assert (wrapper.routing["backbone.weight"], wrapper.routing["backbone.bias"]) == ("muon", "adamw")
+    assert "as its group says" not in str(wrapper.routing)
+    assert wrapper.report.lr[-2:] == pytest.approx((0.002, 0.002))  # a tenth of the rate, and then doubled
+
+
 def test_mixed_precision_takes_both_limits_only_with_the_mixin():
     options = {"precision": "bf16-mixed", "gradient_clip_val": LIMIT}
     with pytest.raises(RuntimeError, match="does not allow for gradient clipping"):

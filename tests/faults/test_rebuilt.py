@@ -46,7 +46,8 @@ def test_a_keyword_that_is_passed_again_wins():
 
 def test_inherited_keywords_are_checked_against_the_groups_and_not_the_defaults():
     bert = fs.BertAdam([torch.zeros(1)], lr=0.1, max_grad_norm=-1, clip=0.5)
-    muon = fs.Muon.for_model(torch.nn.Linear(1, 1, bias=False), 0.1, clip=0.5)
+    with pytest.warns(UserWarning, match="AdamW trains everything"):
+        muon = fs.Muon.for_model(torch.nn.Linear(1, 1, bias=False), 0.1, clip=0.5)
     for old in (bert, muon):
         new = type(old)(old.param_groups, lr=0.1)
         gradients = [torch.ones_like(p) for group in new.param_groups for p in group["params"]]

@@ -253,3 +253,8 @@ def device_types(group: dist.ProcessGroup) -> list[str]:
 
 def is_of_fsdp1(param: torch.Tensor) -> bool:
     return bool(getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False))
+
+
+def is_exempt_from_decay(param: torch.Tensor) -> bool:
+    """By the mark that Mamba's authors put on a parameter, and others after them."""
+    return bool(getattr(param, "_no_weight_decay", False))

@@ -44,7 +44,7 @@ def warn(cls: type[Optimizer], options: Mapping[str, Any], keys: Collection[str]
     """`options` are what the class is built with, and `keys` those that the user set for it."""
     messages = []
     if issubclass(cls, Muon):
-        if "beta2" in keys and "adamw.beta2" not in keys:
+        if "beta2" in keys and {"adamw.beta2", "normuon"}.isdisjoint(keys):
             messages.append("Muon's beta2 turns on NorMuon. For the beta2 of its AdamW groups, write adamw.beta2")
         if "eps" in keys and "adamw.eps" not in keys:
             messages.append("Muon's eps is that of its Newton-Schulz iteration. For its AdamW groups, write adamw.eps")

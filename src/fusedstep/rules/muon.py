@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import math
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Self, Unpack
 
+from fusedstep.compat import added_groups
 from fusedstep.optimizer import Optimizer, engine_of, own_arguments
 from fusedstep.options import OPTIONS, Group, GroupOptions, Keywords, KeywordsButCapturable, show_keywords
 from fusedstep.rules import (
@@ -29,6 +32,7 @@ from fusedstep.rules import (
     routing,
     row_mean,
     sqrt,
+    where,
 )
 from fusedstep.rules.adam import AdamRule
 from fusedstep.rules.cautious import agreeing, descend
@@ -38,10 +42,20 @@ from fusedstep.util import checks, signatures
 _MOST_PARTS = 65536  # of a split matrix
 _SCALES = ("original", "match_rms_adamw", "spectral_unclamped")
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32, "float64": torch.float64}
+_NO_EPS = 1e-20  # below this, ε is too small to bring a matrix whose momentum fades to rest
+_NORMUON_BETA2 = 0.95
 _BETAS = (0.9, 0.95)
 _ADAMW = {"betas": _BETAS, "eps": 1e-8}
 # Where `for_model` departs from the constructor. With next to no ε, an update does not depend on the gradients' scale.
 _FOR_MODEL: dict[str, Any] = {"adjust_lr_fn": "match_rms_adamw", "eps": 1e-30}
+# The options of a group that have an effect, by its `use_muon`.
+_OF_BOTH = ("use_muon", "lr", "weight_decay", "eps", "caution", "cautious_decay", "maximize")
+_READ_BY_OTHERS = ("initial_lr", "lr_scale", "name")  # by schedulers and loggers
+_OF_MUON = ("momentum", "nesterov", "ns_coefficients", "ns_steps", "ns_dtype", "adjust_lr_fn", "beta2", "normuon")
+_OPTIONS_OF = {
+    True: (*_OF_BOTH, *_READ_BY_OTHERS, *OPTIONS, *_OF_MUON, "batched", "split", "split_dim", "split_repeats"),
+    False: (*_OF_BOTH, *_READ_BY_OTHERS, *OPTIONS, "betas", "is_embedding"),
+}
 
 
 def _squared_scale(kind: str, rows: Any, columns: Any, larger: Any = max) -> Any:
@@ -57,18 +71,22 @@ class Split:
     iteration: NewtonSchulz
     shares: tuple[int, ...]
     dim: int
+    repeats: int  # of the pattern of `shares`; the pieces at one place in the pattern make one part
     scale: str
 
     def __call__(self, x: Tensor) -> Tensor:
-        unit = x.shape[1 + self.dim] // sum(self.shares)
+        axis = 1 + self.dim
         whole = _squared_scale(self.scale, *x.shape[1:])
-        parts = x.split([unit * share for share in self.shares], 1 + self.dim)
+        patterns = x.unflatten(axis, (self.repeats, -1))
+        unit = patterns.shape[axis + 1] // sum(self.shares)
+        pieces = patterns.split([unit * share for share in self.shares], axis + 1)
+        parts: Sequence[Tensor] = [piece.flatten(axis, axis + 1) for piece in pieces]
         if len(set(self.shares)) == 1:
-            parts = self.iteration(torch.cat(parts)).chunk(len(parts))
+            parts = self.iteration(torch.cat(list(parts))).chunk(len(parts))
         else:
-            parts = tuple(map(self.iteration, parts))
+            parts = [self.iteration(part) for part in parts]
         scaled = [p.to(x.dtype) * math.sqrt(_squared_scale(self.scale, *p.shape[1:]) / whole) for p in parts]
-        return torch.cat(scaled, 1 + self.dim)
+        return torch.cat([part.unflatten(axis, (self.repeats, -1)) for part in scaled], axis + 1).reshape(x.shape)
 
 
 @dataclass(frozen=True)
@@ -82,6 +100,8 @@ class MuonRule(Rule):
     orthogonalise: NewtonSchulz | Split
     caution: bool
     cautious_decay: bool
+    evens: Literal["row", "column", "longer_side"]  # what NorMuon evens out; `for_shape` settles the last
+    rests: bool  # a matrix whose gradient is all zeros only decays
 
     saves_count = False
 
@@ -91,28 +111,38 @@ class MuonRule(Rule):
     def for_shape(self, shape: tuple[int, ...]) -> Rule:
         if len(shape) < 2:
             raise ValueError("Muon only supports 2D parameters and larger; put others in a group with use_muon=False")
-        if isinstance(split := self.orthogonalise, Split) and self.matrices(shape)[split.dim - 2] % sum(split.shares):
-            raise ValueError(f"dimension {split.dim} of its matrices cannot be split in the ratio {split.shares}")
+        sides = self.matrices(shape)[-2:]
+        if isinstance(split := self.orthogonalise, Split) and sides[split.dim] % (sum(split.shares) * split.repeats):
+            times = f", {split.repeats} times over" if split.repeats > 1 else ""
+            raise ValueError(
+                f"dimension {split.dim} of its matrices cannot be split in the ratio {split.shares}{times}"
+            )
+        if self.evens == "longer_side":
+            return dataclasses.replace(self, evens="row" if sides[0] >= sides[1] else "column")
         return self
 
     def moments(self) -> tuple[Moment, ...]:
-        by_row = Moment("second_momentum_buffer", Kind.SQUARE, per="row")
-        return (Moment("momentum_buffer"),) if self.beta2 is None else (Moment("momentum_buffer"), by_row)
+        by_line = Moment("second_momentum_buffer", Kind.SQUARE, per="column" if self.evens == "column" else "row")
+        return (Moment("momentum_buffer"),) if self.beta2 is None else (Moment("momentum_buffer"), by_line)
 
     def update(self, w: Value, g: Value, s: State, step: Step) -> Value:
         s.momentum_buffer = lerp(g, s.momentum_buffer, self.momentum)
         u = matrix(
             self.orthogonalise, lerp(g, s.momentum_buffer, self.momentum) if self.nesterov else s.momentum_buffer
         )
-        if self.beta2 is not None:  # all rows get about the same size, and the matrix keeps its norm
-            squares = row_mean(u * u)
+        if self.beta2 is not None:  # all rows, or all columns, get about the same size, and the matrix keeps its norm
+            along, across = (column_mean, row_mean) if self.evens == "column" else (row_mean, column_mean)
+            squares = along(u * u)
             size = step.rows * step.columns
             s.second_momentum_buffer = lerp(squares, s.second_momentum_buffer, self.beta2)
             root = sqrt(s.second_momentum_buffer) + 1e-10
-            u = u * (sqrt(column_mean(squares) * size) / (sqrt(column_mean(squares / root**2) * size) + 1e-10) / root)
+            u = u * (sqrt(across(squares) * size) / (sqrt(across(squares / root**2) * size) + 1e-10) / root)
         if self.caution:
             u = agreeing(u, g)
         rate = step.lr * sqrt(_squared_scale(self.scale, step.rows, step.columns, maximum))
+        if self.rests:
+            activity = column_mean(row_mean(g != 0)) if self.batched else step.grad_norm
+            rate = where(activity > 0, rate, 0)
         return descend(w, rate * u, step.lr * self.weight_decay, self.cautious_decay)
 
 
@@ -129,10 +159,12 @@ class ForModelKeywords(Keywords, total=False):
     adjust_lr_fn: str | None
     ns_dtype: torch.dtype | str | None
     beta2: float | None
+    normuon: bool | str
     use_muon: bool
     batched: bool
     split: int | Sequence[int] | None
     split_dim: int
+    split_repeats: int
     caution: bool
     cautious_decay: bool
     maximize: bool
@@ -160,16 +192,20 @@ class Muon(Optimizer):
         momentum: The momentum μ.
         nesterov: With False, b itself is orthogonalised.
         ns_coefficients: The numbers a₁, a₂ and a₃, or three such for each pass, or "polar_express".
-        eps: The floor of the norm by which a matrix is divided. An AdamW group has its own, 1e-8 by default.
+        eps: The floor of the norm by which a matrix is divided. Below 1e-20, a matrix whose gradient is all zeros
+            only decays. An AdamW group has its own, 1e-8 by default.
         ns_steps: The number of passes of the iteration.
         adjust_lr_fn: The scale: √max(rows / columns, 1) for None or "original", 0.2·√max(rows, columns) for
             "match_rms_adamw", and √(rows / columns) for "spectral_unclamped".
         ns_dtype: The dtype of the iteration. None is fp16 on a GPU, and fp32 elsewhere.
-        beta2: Turns on NorMuon, which evens out the rows of u by an average of their squares with this decay.
+        beta2: The decay of NorMuon's average of squares, 0.95 by default. A number also turns NorMuon on.
+        normuon: True turns on NorMuon, which evens out the rows of u. "longer_side" evens out the columns of a matrix
+            that has more columns than rows, and the rows of any other.
         use_muon: With False, a group gets AdamW, with `betas=(0.9, 0.95)` unless it has its own.
         batched: Takes the last two dimensions as matrices, and the others as a batch.
         split: Takes a fused matrix apart into this many equal parts, or in a ratio such as `(4, 1, 1)`.
         split_dim: 0 splits the rows, and 1 the columns.
+        split_repeats: How often the pattern of `split` repeats, where the parts are interleaved, as head by head.
         caution: Drops the elements of an update that disagree with the gradient's sign, and scales up the rest.
         cautious_decay: Decays a weight only where the update shrinks it too.
         maximize: Maximizes the objective instead of minimizing it.
@@ -190,7 +226,11 @@ class Muon(Optimizer):
         from Liu et al., arXiv 2502.16982, and NorMuon from Li et al., arXiv 2510.05491.
     """
 
-    _more_options = tuple(_ADAMW)
+    _more_options = (*_ADAMW, added_groups.RATIO, "normuon", "split_repeats")
+    _implied: ClassVar[Mapping[str, Any]] = {"normuon": False, "split_repeats": 1, added_groups.RATIO: None}
+    # These are None unless `for_model` has made it. Defaults on the class would hide them from Lightning's wrappers.
+    _router: routing.Router | None
+    _model: weakref.ref[torch.nn.Module] | None
 
     def __init__(
         self,
@@ -206,17 +246,24 @@ class Muon(Optimizer):
         *,
         ns_dtype: torch.dtype | str | None = None,
         beta2: float | None = None,
+        normuon: bool | str = False,
         use_muon: bool = True,
         batched: bool = False,
         split: int | Sequence[int] | None = None,
         split_dim: int = 0,
+        split_repeats: int = 1,
         caution: bool = False,
         cautious_decay: bool = False,
         maximize: bool = False,
         capturable: bool = False,
         **keywords: Unpack[KeywordsButCapturable],
     ) -> None:
-        super().__init__(params, own_arguments(locals()), **keywords)
+        defaults = own_arguments(locals())
+        for key in ("normuon", "split_repeats"):
+            if defaults[key] is self._implied[key]:
+                del defaults[key]
+        self._router = self._model = None
+        super().__init__(params, defaults, **keywords)
 
     @classmethod
     def for_model(
@@ -226,6 +273,10 @@ class Muon(Optimizer):
         *,
         overrides: Mapping[str, str | Mapping[str, Any]] = {},
         adamw: Mapping[str, Any] = {},
+        embedding_lr: float | None = None,
+        head_lr: float | None = None,
+        vector_lr: float | None = None,
+        split_heads: bool = False,
         **options: Unpack[ForModelKeywords],
     ) -> Self:
         """Muon for the hidden matrices and AdamW for the rest, both at the learning rate that AdamW would have.
@@ -235,9 +286,13 @@ class Muon(Optimizer):
 
         Args:
             model: The model. Its embeddings, output head and vectors go to AdamW, and frozen parameters are left out.
-            lr: The learning rate of all groups.
+            lr: The learning rate of all tensors that are not given another.
             overrides: Maps a parameter's name, or a pattern with `*`, to "muon", to "adamw" or to options of a group.
             adamw: Options of the AdamW groups, such as `{"lr": 1e-3}`.
+            embedding_lr: The learning rate of embeddings and other tables, and of a head that is tied to one.
+            head_lr: The learning rate of the output layers.
+            vector_lr: The learning rate of vectors, and of tables of gains or biases.
+            split_heads: Orthogonalises the queries, keys and values of each attention head by themselves.
             betas: AdamW's decays, unless `adamw` has its own.
 
         Example:
@@ -250,21 +305,59 @@ class Muon(Optimizer):
         arguments: dict[str, Any] = {**_FOR_MODEL, **options}
         if "betas" in arguments:
             adamw = {"betas": arguments.pop("betas"), **adamw}
-        optimizer = cls(routing.groups(model, overrides, dict(adamw)), lr, **arguments)
-        engine_of(optimizer).attach(model)
+        rates = {"embedding_lr": embedding_lr, "head_lr": head_lr, "vector_lr": vector_lr}
+        router = routing.Router.checked(overrides, adamw, rates, split_heads)
+        optimizer = cls(routing.groups(router.route_model(model, _OPTIONS_OF)), lr, **arguments)
+        optimizer._adopt(router, model)
         return optimizer
+
+    def _adopt(self, router: routing.Router, model: torch.nn.Module | None) -> None:
+        self._router = router
+        if model is not None:
+            self._model = weakref.ref(model)
+            engine_of(self).attach(model)
+        added_groups.link_rates(self)
+        self.register_load_state_dict_post_hook(added_groups.link_rates)
+
+    @property
+    def _may_regroup(self) -> bool:
+        return self._router is not None
 
     @property
     def routing(self) -> dict[str, str]:
-        """Each parameter's name, with "muon" or "adamw"."""
+        """Each parameter's name, with "muon" or "adamw". Printed, it is a table with shapes, splits and reasons."""
         param_list = engine_of(self).groups.read_params(self.param_groups)
-        kinds = ["muon" if group["use_muon"] else "adamw" for group in self.param_groups]
-        return {name: kinds[g] for name, g in zip(param_list.names, param_list.groups, strict=True)}
+        groups = [self.param_groups[g] for g in param_list.groups]
+        return routing.table(zip(param_list.names, param_list.params, groups, strict=True), self._router)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict) and not param_group.get("use_muon", self.defaults["use_muon"]):
-            param_group.update(_ADAMW | param_group)
-        super().add_param_group(param_group)
+        """After `for_model`, a group without names or with vectors is routed as the model was, unless it says how."""
+        model = self._model() if self._model else None
+        if self._router is None or not isinstance(param_group, dict):
+            groups = [param_group]
+        else:
+            groups = self._router.route_group(param_group, model, self.param_groups, self.defaults["lr"])
+        count = len(self.param_groups)
+        try:
+            for group in groups:
+                if isinstance(group, dict) and not group.get("use_muon", self.defaults["use_muon"]):
+                    group.update(_ADAMW | group)
+                super().add_param_group(group)
+        except BaseException:
+            del self.param_groups[count:]
+            raise
+        added_groups.link_rates(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return state if self._router is None else state | {"router": vars(self._router)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({key: value for key, value in state.items() if key != "router"})
+        vars(self).setdefault("_router", None)
+        vars(self).setdefault("_model", None)
+        if "router" in state:
+            self._adopt(routing.Router(**state["router"]), None)
 
     def _check_shapes(self, group: dict[str, Any], options: GroupOptions) -> None:
         names = group.get("param_names") or ["a parameter"] * len(group["params"])
@@ -293,16 +386,19 @@ class Muon(Optimizer):
         scale = "original" if group["adjust_lr_fn"] is None else group["adjust_lr_fn"]
         scale = checks.choice("adjust_lr_fn", scale, _SCALES)
         iteration = NewtonSchulz(_table(group), eps, _dtype(group["ns_dtype"]))
+        normuon_beta2, evens = _normuon(group)
         return MuonRule(
             momentum=group.number("momentum", high=1),
             weight_decay=weight_decay,
-            beta2=None if group["beta2"] is None else group.number("beta2", high=1, below=True),
+            beta2=normuon_beta2,
             nesterov=group.flag("nesterov"),
             scale=scale,
             batched=group.flag("batched"),
             orthogonalise=iteration if group["split"] is None else Split(iteration, *_split(group), scale=scale),
             caution=caution,
             cautious_decay=cautious_decay,
+            evens=evens,
+            rests=eps < _NO_EPS,
         )
 
 
@@ -339,7 +435,19 @@ def _dtype(given: object) -> torch.dtype | None:
     return None if given is None else _DTYPES[checks.choice("ns_dtype", str(given).removeprefix("torch."), _DTYPES)]
 
 
-def _split(group: Group) -> tuple[tuple[int, ...], int]:
+def _normuon(group: Group) -> tuple[float | None, Literal["row", "longer_side"]]:
+    given = group.get("normuon", False)
+    if not isinstance(given, bool | None) and given != "longer_side":
+        raise ValueError(
+            f"invalid normuon: {checks.shown(given)} (it must be True, False or 'longer_side'; beta2 is its decay)"
+        )
+    evens: Literal["row", "longer_side"] = "longer_side" if given == "longer_side" else "row"
+    if group["beta2"] is not None:
+        return group.number("beta2", high=1, below=True), evens
+    return (_NORMUON_BETA2 if given else None), evens
+
+
+def _split(group: Group) -> tuple[tuple[int, ...], int, int]:
     given = group["split"]
     dim = checks.integer("split_dim", group["split_dim"])
     if dim > 1:
@@ -350,4 +458,5 @@ def _split(group: Group) -> tuple[tuple[int, ...], int]:
         raise ValueError(f"invalid split: {checks.shown(given)} (it must make at most {_MOST_PARTS:,} parts)")
     shares = [checks.integer("split", x, low=1) for x in given] if is_ratio else [1] * parts
     common = math.gcd(*shares)
-    return tuple(share // common for share in shares), dim
+    repeats = checks.integer("split_repeats", group.get("split_repeats", 1), low=1)
+    return tuple(share // common for share in shares), dim, repeats

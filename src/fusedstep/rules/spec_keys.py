@@ -21,7 +21,8 @@ _SCHEDULES: dict[str, Any] = {
     "cosine_restarts": schedules.CosineRestarts,
 }
 _OF_ANY_GROUP = ("lr", "weight_decay", "eps", "master_weights", "state_format", "offload", "caution", "cautious_decay")
-_OF_AN_OVERRIDE = (*_OF_ANY_GROUP, "momentum", "nesterov", "ns_steps", "batched", "split", "split_dim")
+_OF_MUON = ("momentum", "nesterov", "ns_steps", "normuon", "batched", "split", "split_dim", "split_repeats")
+_OF_AN_OVERRIDE = (*_OF_ANY_GROUP, *_OF_MUON)
 _ADAMW_BETAS = (0.9, 0.95)  # as Muon's AdamW groups have them
 _OVERRIDE = re.compile(r"overrides\s*\[(.+)\]\s*(?:\.\s*(\w+))?", re.IGNORECASE)
 
