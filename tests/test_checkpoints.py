@@ -109,6 +109,8 @@ def test_a_run_continues_across_torch(direction, name, options):
     first, second = [getattr(torch.optim, name), getattr(fs, name)][::direction]
     params = [parameter(4, 5), parameter(3), parameter(2)]
     unbroken = first(params, **options)
+    if second is torch.optim.Adagrad and torch.__version__ < "2.12":
+        step_with(unbroken, gradients_for(params))  # that class needs a state for each parameter, as the docs say
     for _ in range(3):
         step_with(unbroken, [*gradients_for(params[:2]), None])
     resumed = second(clones(params), **options | {"lr": 9.0})
