@@ -105,3 +105,14 @@ def test_doctests(name, tmp_path, monkeypatch):
             )
     results = runner.summarize(verbose=False)
     assert results.attempted and not results.failed
+
+
+def test_the_architecture_shows_the_real_plan_and_names_real_files(capsys):
+    text = read(PAGES["docs/architecture.md"])
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
+    names = {"fs": fs, "model": model, "batches": [(torch.ones(1, 8), torch.ones(1, 1))], "loss_fn": torch.dist}
+    exec(MARKED.search(text)[2], names)
+    assert f"```text\n{capsys.readouterr().out}```" in text
+    paths = re.findall(r"`(\w+/[\w/.]*)`", text)
+    assert len(paths) > 30
+    assert [path for path in paths if not (SOURCE / path).exists() and not (ROOT / path).exists()] == []

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fusedstep.backends import choice
-from fusedstep.backends.base import Operand
+from fusedstep.backends.base import Operand, run_now
 from fusedstep.compiler.formats import floats, noise, weights
 from fusedstep.compiler.formats.moments import Float, Int4, Int8, Kind
 from fusedstep.compiler.programs import GRADIENT, Array
@@ -53,10 +53,9 @@ def launch(build, x, arrays=(), step=0, backend=choice.CPU):
     fields["step"] += step
     fields[GRADIENT].view(torch.int64).fill_(x.data_ptr())
     if each.scalars:
-        backend.bind_scalars(each.scalars, np.zeros(1, int), [], fields.__getitem__)()
+        run_now(backend, each.scalars, [Operand.of(0, 0, 0, {})], fields.__getitem__, x.device)
     operand = Operand.of(0, rows, columns, arrays | {GRADIENT: x}).fitted_to(each.program)
-    for run in backend.bind(each.program, [operand], fields.__getitem__, x.device):
-        run()
+    run_now(backend, each.program, [operand], fields.__getitem__, x.device)
     return arrays
 
 

@@ -100,6 +100,7 @@ def test_every_private_name_is_listed_to_be_looked_up():
     used = {name for path in paths if is_private(name := path.rpartition(".")[2])}
     # We only write the first, and the next two may be absent. Of the last two, either is enough.
     unlisted = {"_opt_called", "_is_flat_param", "_fsdp_flattened", "_fsdp_param_groups", "_fsdp_param_group"}
+    unlisted |= {"_cuda_getDevice", "_cuda_getCurrentRawStream"}  # only builds for GPUs have them
     unlisted |= {"_no_weight_decay"}  # a mark that users put on a parameter, and torch does not have
     assert used - listed == unlisted
 

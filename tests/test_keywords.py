@@ -108,7 +108,7 @@ def test_a_docstring_has_the_equation_the_arguments_an_example_and_the_paper(cls
     assert re.search(r"Reference:\n.*(arXiv|\d{4})", text, re.DOTALL)
 
 
-@pytest.mark.parametrize("thing", [*filter(callable, PUBLIC), Shrink], ids=str)
+@pytest.mark.parametrize("thing", [*filter(callable, PUBLIC), Shrink], ids=lambda thing: thing.__qualname__)
 def test_annotations_can_be_evaluated(thing):
     members = [thing]
     if inspect.isclass(thing):

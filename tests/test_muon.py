@@ -200,7 +200,8 @@ def test_offloading_keeps_a_bucket_small_however_many_ranks_copy_it(offload, ele
     monkeypatch.setattr(buckets, "_CPU_BUCKET", 1024)
     step_with(optimizer := fs.Muon(params := [parameter(16, 32) for _ in range(16)]), gradients_for(params))
     four_ranks = Copies(SimpleNamespace(size=lambda: 4), frozenset(map(id, params)))
-    made = buckets.sort(optimizer._engine._plan.slots.values(), four_ranks, offload)
+    members = [member for work, _ in optimizer._engine.planner.recorder._buckets for member in work.bucket.members]
+    made = buckets.sort(members, four_ranks, offload)
     assert {sum(stack.size for stack in bucket.stacks) for bucket in made} == {elements}
 
 

@@ -15,11 +15,11 @@ from twin import RULES, Twin, gradients_for, linear_loss, parameter, step_with
 
 import fusedstep as fs
 from fusedstep.compat import internals
-from fusedstep.engine.engine import Replay
 from fusedstep.engine.guards import scan
-from fusedstep.engine.guards.checked import Slot
+from fusedstep.engine.guards.checker import Checker
 from fusedstep.engine.guards.steady import Guards
 from fusedstep.engine.plan import Plan
+from fusedstep.engine.step import OptimizerStep
 from fusedstep.util.overlap import Ranges, span
 
 
@@ -76,7 +76,7 @@ def test_buckets_inside_backward_keep_the_plan_and_its_guards(made):
     stepper = fs.Stepper(fs.AdamW(params), in_backward=True)
     for _ in range(2):
         stepper.optimize(linear_loss(params, gradients_for(params)))
-    plans, guards, buckets = made(Plan), made(Guards), made(Replay, "update")
+    plans, guards, buckets = made(Plan), made(Guards), made(OptimizerStep, "finish")
     assert stepper.optimize(linear_loss(params, gradients_for(params))).applied
     assert (len(plans), len(guards), len(buckets)) == (0, 0, 24)
 
@@ -91,10 +91,10 @@ def test_gradients_that_come_and_go_keep_the_plan(made):
 
 
 def test_a_first_gradient_checks_its_own_tensor_only(made):
-    twin, slots = Twin("AdamW", [parameter(3) for _ in range(9)], "auto", **RULES["AdamW"]), made(Slot)
+    twin, checks = Twin("AdamW", [parameter(3) for _ in range(9)], "auto", **RULES["AdamW"]), made(Checker, "check")
     for count in range(1, 10):
         twin.step([g if k < count else None for k, g in enumerate(gradients_for(twin.params))])
-    assert len(slots) == 9
+    assert len(checks) == 9
 
 
 def test_changing_numbers_keep_the_plan(made):
@@ -112,26 +112,38 @@ class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.largest = 0
+        self._made = []
+
+    def survivors(self):
+        """The storages that were made for 200 elements or more, and are still alive."""
+        gc.collect()
+        return [memory for memory in self._made if memory() is not None]
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor) and not function.is_view:
             self.largest = max(self.largest, result.numel())
+            if result.numel() >= 200 and not function._schema.is_mutable:
+                self._made.append(weakref.ref(result.untyped_storage()))
         return result
 
 
 def test_later_windows_allocate_nothing(backend, device):
     params = [parameter(200, dtype=torch.bfloat16, device=device) for _ in range(2)]
     twin = Twin("SGD", params, backend, lr=0.1)
-    stepper = fs.Stepper(twin.optimizer, accumulate=2)
+    stepper, sums = fs.Stepper(twin.optimizer, accumulate=2), set()
     for window in range(3):
         first, second = gradients_for(params), gradients_for(params)
         with Operations() as operations:
             stepper.apply_gradients(zip(first, params, strict=True), weight=1)
             stepper.apply_gradients(zip(second, params, strict=True), weight=3)
-        assert operations.largest < 200 or not window or backend != "numba"
+        # The torch back end computes in temporaries, which end with the step. Kernels need none.
+        assert operations.largest < 200 or not window or backend == "torch"
+        sums.add(tuple(total.data_ptr() for total in stepper._accumulator.sums._buffers.values()))
         twin.oracle.step([(a.double() + 3 * b.double()) / 4 for a, b in zip(first, second, strict=True)])
         twin.check()
+        assert not window or not operations.survivors()
+    assert len(sums) == 1
 
 
 def test_inside_backward_few_steps_hold_few_gradients(made):
@@ -143,7 +155,7 @@ def test_inside_backward_few_steps_hold_few_gradients(made):
 
     for param in model.parameters():
         param.register_post_accumulate_grad_hook(note)
-    updates = made(Replay, "update")
+    updates = made(OptimizerStep, "finish")
     report = fs.Stepper(fs.Adam(model.parameters(), stats=True), in_backward=True).optimize(model(torch.ones(3)).sum())
     assert (len(updates), max(alive), len(report.tensors)) == (24, 4, 96)
 
@@ -163,8 +175,11 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_native_scan_sees_what_python_sees(change):
     tensors, addresses = [torch.ones(4, 4) for _ in range(20)], torch.zeros(20, dtype=torch.int64).numpy()
-    before, locator = scan.fingerprint(tensors), scan.Locator(tensors, addresses, range(19, -1, -1), Ranges([]))
-    assert isinstance(before, int)
+    before, locator = (
+        scan.fingerprint(tensors),
+        scan.Locator(scan.looks(tensors), addresses, range(19, -1, -1), Ranges([])),
+    )
+    assert scan.looks(tensors) is not None  # so the native loop has answered
     assert scan.fingerprint([t.detach() for t in tensors]) == before
     changed = [*tensors[:13], CHANGES[change](tensors[13]), *tensors[14:]]
     assert locator.locate(changed) == (change == "address")
@@ -177,7 +192,7 @@ def test_the_native_scan_sees_what_python_sees(change):
 def test_the_native_scan_finds_every_overlap_and_a_storage_that_is_too_short():
     flat, addresses = torch.ones(100), torch.zeros(1, dtype=torch.int64).numpy()
     taken = [(10, 20), (40, 45), (42, 60), (90, 91)]
-    locator = scan.Locator([flat[:5]], addresses, [0], Ranges([span(flat[a:b]) for a, b in taken]))
+    locator = scan.Locator(scan.looks([flat[:5]]), addresses, [0], Ranges([span(flat[a:b]) for a, b in taken]))
     for start in range(96):
         assert locator.locate([flat[start : start + 5]]) == all(start + 5 <= a or b <= start for a, b in taken)
     late = torch.ones(100)[50:55]
@@ -187,7 +202,7 @@ def test_the_native_scan_finds_every_overlap_and_a_storage_that_is_too_short():
 
 def test_without_torchs_c_interface_python_makes_the_checks(monkeypatch):
     monkeypatch.setattr(internals, "c_functions", lambda: None)
-    scan._native.cache_clear()
+    scan.native.cache_clear()
     try:
         twin = Twin("AdamW", [parameter(6, 6)], "auto", **RULES["AdamW"], clip=1.0)
         [weight] = twin.params
@@ -198,7 +213,7 @@ def test_without_torchs_c_interface_python_makes_the_checks(monkeypatch):
             weight.data = weight.data.t()
             twin.follow_edit(0)
     finally:
-        scan._native.cache_clear()
+        scan.native.cache_clear()
 
 
 def test_importing_needs_neither_numba_nor_the_compilers():

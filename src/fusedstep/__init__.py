@@ -28,7 +28,7 @@ from fusedstep.rules.rmsprop import RMSprop
 from fusedstep.rules.rprop import Rprop
 from fusedstep.rules.schedule_free import AdamWScheduleFree, SGDScheduleFree
 from fusedstep.rules.sgd import SGD
-from fusedstep.sizing import Estimate, estimate
+from fusedstep.sizing.totals import Estimate, estimate
 from fusedstep.spec import from_spec
 from fusedstep.spike_guard import SpikeGuard
 from fusedstep.stepper.stepper import Stepper

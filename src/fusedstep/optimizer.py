@@ -20,9 +20,9 @@ from fusedstep.backends import choice
 from fusedstep.compat import inherit, internals, modes, old_pickles, set_state_dict
 from fusedstep.compiler import passes
 from fusedstep.compiler.rule import Rule
-from fusedstep.engine.engine import Engine, Scaling
+from fusedstep.engine.engine import Engine
 from fusedstep.engine.gradients import read_pairs
-from fusedstep.engine.params import Groups, ParamList
+from fusedstep.engine.params import Groups, ParamList, shared_keys
 from fusedstep.options import (
     GROUP_KEYS,
     GROUP_OPTIONS,
@@ -184,10 +184,13 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError("all optimizer param groups should be with/without names")
         param_group.update({key: _unwrapped(param_group[key]) for key in self.defaults})
         self._check_keys(param_group, hints=not is_anothers)
-        self._check_shapes(param_group, self._check_options(param_group))
+        options = self._check_options(param_group)
+        self._check_shapes(param_group, options)
         if not {id(p) for group in groups for p in group["params"]}.isdisjoint(map(id, param_group["params"])):
             ParamList.of([*groups, param_group])
         param_group[progress.KEY] = self._engine.store.follow(groups)
+        if groups:
+            param_group.update({key: groups[0][key] for key in shared_keys([options]) if key in groups[0]})
         groups.append(param_group)
 
     def _check_options(self, group: dict[str, Any]) -> GroupOptions:
@@ -245,8 +248,12 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         # GradScaler sets these two for the length of the call.
-        scaling = Scaling(getattr(self, "grad_scale", None), 1.0, getattr(self, "found_inf", None))
-        self._engine.step(self.param_groups, None, scaling)
+        known = {}
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            known["loss_scale"] = scale
+        if (found_inf := getattr(self, "found_inf", None)) is not None:
+            known["overflowed"] = found_inf
+        self._engine.step(self.param_groups, None, known)
         return loss
 
     @internals.uncompiled
@@ -255,7 +262,7 @@ class Optimizer(torch.optim.Optimizer):
         engine = self._engine
         with engine.lock:
             given = read_pairs(pairs, engine.groups.read_params(self.param_groups).by_id)
-            as_step([self], lambda: engine.step(self.param_groups, given, Scaling()))
+            as_step([self], lambda: engine.step(self.param_groups, given, {}))
             assert engine.report is not None
             return engine.report
 

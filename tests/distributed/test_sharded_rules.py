@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 import torch.distributed as dist
+from flaky import FAILURES, Flaky
 from test_sharded_norms import Collectives
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -133,3 +134,50 @@ def test_uneven_shards_equal_one_process():
 
 def test_ddp_and_a_resumed_fsdp2_run_equal_one_process():
     on_ranks(2, whole_models)
+
+
+def ranks_that_differ():
+    """Each rank has gradients for other matrices. What a rank lacks counts as zeros, and is not updated."""
+    mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+    for name, options in [("Muon", {"lr": 0.05, "weight_decay": 0}), ("Adafactor", {"lr": 0.05})]:
+        torch.manual_seed(0)
+        alone = [Parameter(torch.randn(6, 4)) for _ in range(3)]
+        spread = [Parameter(distribute_tensor(p.detach().clone(), mesh, [Shard(0)])) for p in alone]
+        start, own = [p.detach().clone() for p in alone], slice(3 * rank, 3 * rank + 3)
+        for k, (p, q) in enumerate(zip(alone[:2], spread, strict=False)):
+            p.grad = torch.randn(6, 4) * (torch.arange(6) // 3 == k)[:, None]
+            q.grad = distribute_tensor(p.grad, mesh, [Shard(0)], src_data_rank=None) if k == rank else None
+        one, many = (getattr(fs, name)(params, **options) for params in (alone, spread))
+        one.step(), many.step()
+        for k, q in enumerate(spread):
+            assert torch.equal(q.to_local(), start[k][own]) == (k != rank)
+        if name == "Muon":
+            torch.testing.assert_close(spread[rank].to_local(), alone[rank][own])
+        many.zero_grad()
+        if rank == 0:
+            spread[2].grad = torch.ones_like(spread[2])
+        assert many.step() is None and many.report.step == 2
+
+
+def a_matrix_function_raises_on_its_owner():
+    mesh = init_device_mesh("cpu", (2,))
+    params = [Parameter(distribute_tensor(torch.ones(shape), mesh, [Shard(0)])) for shape in [(6, 4), (6,)]]
+    optimizer = Flaky(params)
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    before, FAILURES[:] = list(map(whole, params)), [True]
+    with pytest.raises(RuntimeError, match="singular" if dist.get_rank() == 0 else "raised on another rank"):
+        optimizer.step()
+    torch.testing.assert_close(list(map(whole, params)), before, rtol=0, atol=0)
+    FAILURES.clear()
+    optimizer.step()
+    assert optimizer.report.step == optimizer.state[params[1]]["step"] == 2
+
+
+def test_collectives_follow_the_plan_and_not_one_ranks_gradients():
+    on_ranks(2, ranks_that_differ)
+
+
+def test_an_error_in_a_matrix_function_reaches_every_rank():
+    on_ranks(2, a_matrix_function_raises_on_its_owner)

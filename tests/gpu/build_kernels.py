@@ -58,9 +58,9 @@ def kernels():
     for dtype, p in [(F32, 2), (BF16, 2), (FP16, 3), (F64, 3)]:
         program = measure(dtype, sum_type(GPU, dtype), p)[-1].program
         yield f"measure {dtype} {p}", build.kernel(program), pass_source.SIGNATURE
-    yield "accumulate", build.kernel(accumulate(BF16, F32)), pass_source.SIGNATURE
+    yield "accumulate", build.kernel(accumulate(BF16, F32)[0].program), pass_source.SIGNATURE
     yield "fold", build.fold(measure(F32, sum_type(GPU, F32), 2)[0].program), pass_source.FOLD_SIGNATURE
-    [verdict] = decide(Policy(fs.clip.GlobalNorm, 2, False, False, False, False, False))
+    [verdict], _ = decide(Policy(fs.clip.GlobalNorm, 2, False, False, False, False, False))
     yield "scalars of the verdict", build.kernel(verdict), scalar_source.SIGNATURE
 
 

@@ -1,5 +1,7 @@
 """What a step asks of the device, counted on the simulator, for as many tensors as GPT-2 has."""
 
+import sys
+
 import pytest
 import simulator
 import torch
@@ -50,21 +52,67 @@ def test_a_step(params):
             param.grad = gradient
         with simulator.count() as counts:
             optimizer.step()
-    assert requests(counts) <= 8
+    assert requests(counts) == 7
     assert (counts.launches, counts.waits) == (5, 0)
     assert counts.event_waits == 1  # for the verdict of the step before
     assert optimizer.report.clip_factor < 1
 
 
+def python_calls(work):
+    """With Triton's and torch's. The simulator's own stand for native code, so they and their calls are left out."""
+    calls, depth = [], 0
+
+    def profile(frame, event, _):
+        nonlocal depth
+        if event == "call" and (depth or frame.f_globals.get("__name__", "").startswith("simulator")):
+            depth += 1
+        elif event == "call":
+            calls.append(frame.f_code.co_name)
+        elif event == "return" and depth:
+            depth -= 1
+
+    sys.setprofile(profile)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+@pytest.mark.parametrize("clip", [None, 1.0])
+def test_a_steady_step_makes_few_python_calls_and_pins_nothing(params, clip):
+    optimizer = adamw(params, clip)
+    for _ in range(3):
+        for param, gradient in zip(params, gradients_for(params), strict=True):
+            param.grad = gradient
+        with simulator.count() as counts:
+            calls = python_calls(optimizer.step)
+    assert len(calls) <= 70, calls
+    assert counts.pins == 0
+    kinds = [line[:12].strip() for line in str(optimizer._engine.plan).splitlines()]
+    assert kinds == ["copy", "one call", *["kernel"] * 4, "copy"]
+
+
+@pytest.mark.parametrize("mode", [{"accumulate": 4}, {"in_backward": True}], ids=str)
+def test_a_stepper_pins_nothing_once_it_is_steady(params, mode):
+    stepper = fs.Stepper(adamw(params, None), **mode)
+    for _ in range(4):
+        losses = [loss_of(params) for _ in range(mode.get("accumulate", 1))]
+        with simulator.count() as counts:
+            for loss in losses:
+                stepper.optimize(loss)
+    assert counts.pins <= 1  # for the loss, which a report reads later
+
+
 def test_a_window_of_four(params):
     counts, ours = window(fs.Stepper(adamw(params, 1.0), accumulate=4), params, 4)
-    assert ours <= 40
+    assert ours <= 21
     assert (counts.waits, counts.event_waits) == (0, 1)
 
 
 def test_in_backward(params):
     counts, ours = window(fs.Stepper(adamw(params, fs.clip.LaggedNorm(1.0)), in_backward=True), params, 1)
-    assert ours <= 200
+    assert ours <= 157
     assert counts.waits == 0
 
 

@@ -8,6 +8,7 @@ from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedstep as fs
+from fusedstep.engine import staging
 from fusedstep.util import devices
 
 FAULTS = {0: math.nan, 4: math.inf, 5: math.inf, 8: 1e3}
@@ -61,11 +62,14 @@ def test_a_step_reads_no_verdict_of_its_own(monkeypatch):
     start, result = devices.Readback.__init__, devices.Readback.result
     monkeypatch.setattr(devices.Readback, "__init__", lambda self, x: made.append(self) or start(self, x))
     monkeypatch.setattr(devices.Readback, "result", lambda self: read.append(self) or result(self))
+    begin, finish = staging.Download.__init__, staging.Download.read
+    monkeypatch.setattr(staging.Download, "__init__", lambda self, *args: made.append(self) or begin(self, *args))
+    monkeypatch.setattr(staging.Download, "read", lambda self: read.append(self) or finish(self))
     for factor in (1, 1, math.nan):
         made.clear()
         with NoReads():
             report = stepper.optimize(p.sum() * factor)
-        assert made
+        assert staging.Download in map(type, made)
         assert not set(made) & set(read)
     assert stepper.scale(torch.ones(())) == 2
     assert not set(made) & set(read)

@@ -5,6 +5,8 @@ import subprocess
 import sys
 import sysconfig
 import warnings
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from twin import RULES, Twin, parameter
 import fusedstep as fs
 import fusedstep.backends.triton
 from fusedstep.backends import choice, probe
+from fusedstep.backends.items import TorchCall
 from fusedstep.backends.torch import interpreter as eager_operations
 from fusedstep.backends.torch import packs as eager_passes
 from fusedstep.backends.torch.torch_backend import TorchBackend
@@ -45,16 +48,19 @@ class Inexact(TorchBackend):
         self.factor = factor
 
     def bind(self, *arguments):
-        def launch():
+        def launch(item):
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(eager_passes, "compute", compute)
-                TorchBackend().bind(*arguments)[0]()
+                item.function()
 
         def compute(node, *args):
             result = eager_operations.compute(node, *args)
             return result * self.factor if node.op == "sqrt" else result
 
-        return [launch]
+        exact = super().bind(*arguments)
+        return SimpleNamespace(
+            add=exact.add, items=lambda name: [TorchCall(name, partial(launch, item)) for item in exact.items(name)]
+        )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

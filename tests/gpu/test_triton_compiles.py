@@ -13,7 +13,7 @@ def test_every_rule_and_format_compiles_to_vector_code_without_spills_atomics_or
     kernels = list(build_kernels.kernels())
     assert len(kernels) > 10
     for name, kernel, signature in kernels:
-        code = build_kernels.build(kernel, signature, build_kernels.TARGETS[target])
+        code = build_kernels.compile_for(kernel, signature, build_kernels.TARGETS[target])
         assert not code["spills"], name
         assert not code["atomics"], name
         if not name.startswith(("fold", "scalars")):
@@ -24,5 +24,5 @@ def test_every_rule_and_format_compiles_to_vector_code_without_spills_atomics_or
 
 @pytest.mark.parametrize(("plain", "roomy", "lifts"), [(0, 0, False), (3, 0, True), (3, 3, False)])
 def test_the_limit_on_registers_is_lifted_only_where_that_saves_spills(plain, roomy, lifts):
-    options = build_kernels.compiler.fitted_options(True, lambda options: roomy if "maxnreg" in options else plain)
+    options = build_kernels.build.fitted_options(True, lambda options: roomy if "maxnreg" in options else plain)
     assert ("maxnreg" in options) == lifts

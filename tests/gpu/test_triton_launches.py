@@ -3,29 +3,28 @@
 import pytest
 import torch
 from torch.nn import Parameter
-from twin import Twin, gradients_for, parameter, step_with
+from twin import Twin, clones, gradients_for, parameter, snapshot, step_with
 
 import fusedstep as fs
-from fusedstep.backends.triton import pass_source, source
+from fusedstep.backends.items import Kernel
+from fusedstep.backends.triton import driver, pass_source, source
+from fusedstep.engine import record
 
 pytestmark = pytest.mark.gpu
 
 
-def test_five_kernels_serve_any_rate_and_shape(monkeypatch):
+def test_five_kernels_serve_any_rate_and_shape():
     from build_kernels import fp64_in_loops
-    from triton.compiler import CompiledKernel
 
-    launched = []
-    monkeypatch.setattr(CompiledKernel, "launch_metadata", lambda kernel, *_: launched.append(kernel))
     seen = []
     for count in (2, 9):
         params = [parameter(10 * count, device="cuda") for _ in range(count)]
         optimizer = fs.AdamW(params, clip=1.0)
         step_with(optimizer, gradients_for(params))
         optimizer.param_groups[0].update(lr=0.1 * count, betas=(0.1 * count, 0.9), weight_decay=count - 2)
-        launched.clear()
         optimizer.step()
-        seen.append(list(launched))
+        kernels = [item for item in optimizer._engine.plan.items if isinstance(item, Kernel)]
+        seen.append([launch.kernel for item in kernels for launch in item.launches])
     assert seen[0] == seen[1]
     measure, _fold, _decide, _scalars, update = seen[0]
     assert torch.version.hip or [fp64_in_loops(kernel.asm["ptx"]) for kernel in (measure, update)] == [0, 0]
@@ -54,6 +53,25 @@ def test_norms_are_within_a_millionth_of_float64s(dtype):
             gradient = (shape / shape.abs().max() * 0.7 * scale).to("cuda", dtype)[k % 2 :][: len(param)]
             expected = gradient.cpu().double().norm().item()
             assert step_with(optimizer, [gradient]).grad_norm == pytest.approx(expected, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("way", ["no driver", "the driver refuses the third launch", "a long update"])
+def test_other_ways_to_launch_give_the_same_bits(way, monkeypatch):
+    start = [parameter(70, dtype=torch.bfloat16, device="cuda"), parameter(3, device="cuda")]
+    gradients, loop = gradients_for(start), driver._loop()
+
+    def run():
+        optimizer = fs.AdamW(clones(start), clip=1.0)
+        return [step_with(optimizer, gradients).grad_norm for _ in range(3)], snapshot(optimizer)
+
+    expected = run()
+    if way == "no driver":
+        monkeypatch.setattr(driver, "_launch_function", lambda: 0)
+    elif way == "a long update":  # the result is then downloaded before it
+        monkeypatch.setattr(record, "_QUICK_UPDATE", 0)
+    else:
+        monkeypatch.setattr(driver, "_loop", lambda: lambda f, records, n, stream: loop(f, records, min(n, 2), stream))
+    assert run() == expected
 
 
 def test_all_devices_share_one_norm_on_a_side_stream():

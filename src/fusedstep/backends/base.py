@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
-import numpy as np
 import torch
 
+from fusedstep.backends.items import Item
 from fusedstep.compiler.programs import Program, ScalarProgram
 from fusedstep.compiler.values import BLOCK
 
-Launch: TypeAlias = Callable[[], object]
 Fields: TypeAlias = Callable[[str], torch.Tensor]
 """Gives the float64 vector of a field. A single is its first element."""
 
@@ -28,7 +28,7 @@ class Operand(NamedTuple):
 
     @classmethod
     def of(cls, param_index: int, rows: int, columns: int, arrays: dict[str, torch.Tensor]) -> Operand:
-        return cls(param_index, rows, columns, arrays, {name: array.data_ptr() for name, array in arrays.items()})
+        return cls(param_index, rows, columns, arrays, {name: held.data_ptr() for name, held in arrays.items()})
 
     def bare(self) -> Operand:
         """With its addresses alone, so that it keeps no memory alive."""
@@ -36,6 +36,8 @@ class Operand(NamedTuple):
 
     def fitted_to(self, program: Program) -> Operand:
         """As one long row, unless it matters to `program` where rows begin."""
+        if self.rows == 1 and self.row_index is None:
+            return self
         if program.has_rows or (self.row_index is not None and program.held_arrays):
             return self
         return Operand(self.param_index, 1, self.rows * self.columns, self.arrays, self.addresses)
@@ -45,30 +47,51 @@ class Operand(NamedTuple):
         return -(-self.columns // BLOCK)
 
 
+class Binding(Protocol):
+    """A program with the operands that it is to run over."""
+
+    def add(self, operands: Sequence[Operand]) -> None: ...
+
+    def items(self, name: str) -> list[Item]:
+        """What runs the program over all operands so far. A later `add` does not change these items."""
+
+
 class Backend(Protocol):
     name: str
-    by_address: (
-        bool  # it takes bare operands, and reads gradients' addresses from their column, so launches may be kept
-    )
+    # It takes bare operands, and reads the gradients' addresses from their column, so a plan may keep its items.
+    by_address: bool
 
     def compile(self, program: Program | ScalarProgram, device: torch.device) -> None:
         """Does now all that could fail later, when a step has begun to write."""
 
-    def bind(
-        self, program: Program, operands: Sequence[Operand], fields: Fields, device: torch.device
-    ) -> list[Launch]: ...
-
-    def bind_scalars(
-        self, program: ScalarProgram, indices: np.ndarray, operands: Sequence[Operand], fields: Fields
-    ) -> Launch:
-        """`operands` has the cells of each of `indices`; it may be empty if the program has none."""
+    def bind(self, program: Program | ScalarProgram, fields: Fields, device: torch.device) -> Binding: ...
 
 
-def cell_table(program: ScalarProgram, indices: np.ndarray, operands: Sequence[Operand], fields: Fields) -> np.ndarray:
+def run_now(
+    backend: Backend, program: Program | ScalarProgram, operands: Sequence[Operand], fields: Fields, on: torch.device
+) -> None:
+    """Binds a program for one use, and runs it."""
+    binding = backend.bind(program, fields, on)
+    binding.add(operands)
+    for item in binding.items(""):
+        item.function()
+
+
+class CellTable:
     """What a scalar kernel is given: the count of tensors, its fields' addresses, and each tensor's index and cells."""
-    records = np.column_stack([indices, *([operand.addresses[name] for operand in operands] for name in program.cells)])
-    head = [len(indices), *(fields(name).data_ptr() for name in program.fields)]
-    return np.concatenate([head, records.ravel()], dtype=np.int64, casting="unsafe")
+
+    def __init__(self, program: ScalarProgram, fields: Fields) -> None:
+        self.program = program
+        self._table = array("q", [0, *(fields(name).data_ptr() for name in program.fields)])
+
+    def add(self, operands: Sequence[Operand]) -> None:
+        self._table[0] += len(operands)
+        for operand in operands:
+            self._table.append(operand.param_index)
+            self._table.extend(map(operand.addresses.__getitem__, self.program.cells))
+
+    def table(self) -> array[int]:
+        return self._table[:]
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -89,7 +112,7 @@ def same_order(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def is_addressable(program: Program, operand: Operand, gradient: torch.Tensor, is_sparse: bool) -> bool:
     """Whether a kernel that walks all arrays from their first address pairs the right elements."""
-    tensors = [gradient, *(array for name, array in operand.arrays.items() if name in program.arrays)]
+    tensors = [gradient, *(held for name, held in operand.arrays.items() if name in program.arrays)]
     if any(type(t) is not torch.Tensor or t.is_neg() or t.data_ptr() % t.element_size() for t in tensors):
         return False
     if all(t.is_contiguous() for t in tensors):

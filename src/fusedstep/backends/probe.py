@@ -7,7 +7,7 @@ import math
 import numpy as np
 import torch
 
-from fusedstep.backends.base import Backend, Operand
+from fusedstep.backends.base import Backend, Operand, run_now
 from fusedstep.backends.torch.torch_backend import TorchBackend, run_once
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats import weights
@@ -43,14 +43,13 @@ def _run(backend: Backend, program: Program | ScalarProgram, device: torch.devic
             for k in range(len(_CASES))
         ]
         operands = [Operand.of(k, 0, 0, cells) for k, cells in enumerate(counts)]
-        backend.bind_scalars(program, np.arange(len(operands)), operands, fields.__getitem__)()
+        run_now(backend, program, operands, fields.__getitem__, home)
         results = [fields[name] for name in (*program.singles, *program.columns)]
     else:
         operands = [_operand(program, k, generator, device) for k in range(len(_CASES))]
         addresses = np.array([operand.addresses.get(GRADIENT, 0) for operand in operands], np.int64)
         fields[GRADIENT] = devices.upload(addresses, home).view(torch.float64)
-        for launch in backend.bind(program, operands, fields.__getitem__, device):
-            launch()
+        run_now(backend, program, operands, fields.__getitem__, device)
         results = [fields[name] for name in program.totals]
     return [*map(_on_host, results), *(array for operand in operands for array in _decoded(operand.arrays))]
 

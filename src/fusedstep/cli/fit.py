@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fusedstep.integrations import advice
-from fusedstep.sizing import Estimate, estimate
+from fusedstep.sizing.totals import Estimate, estimate
 from fusedstep.util import checks, pretrained, text
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

@@ -44,6 +44,7 @@ MODE_NAMES = (  # modes.py uses these
     "_C._are_functorch_transforms_active",
     "_C._functorch.is_functorch_wrapped_tensor",
     "_C._get_dispatch_mode",
+    "_C._len_torch_dispatch_stack",
     "_C._len_torch_function_stack",
     "_C._pop_torch_function_stack",
     "_C._push_on_torch_function_stack",
@@ -157,6 +158,14 @@ def c_functions() -> dict[str, int] | None:
         return {name: ctypes.cast(found[symbol], ctypes.c_void_p).value or 0 for name, symbol in symbols.items()}
     except (OSError, AttributeError):
         return None
+
+
+def cuda_getters() -> tuple[Callable[[], int], Callable[[int], int]]:
+    """What give the current device's index, and a device's current stream as the driver's handle, with no Python."""
+    core: Any = torch._C
+    device = getattr(core, "_cuda_getDevice", torch.cuda.current_device)
+    stream = getattr(core, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+    return device, stream
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -19,11 +19,12 @@ from fusedstep.util import devices
 
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _dispatch_mode = torch._C._get_dispatch_mode
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack  # quicker to ask
 
 
 def refuse_fake(what: str) -> None:
     """Call it before anything is written. `what` names the caller, as "step()"."""
-    if _dispatch_mode(_FAKE) is not None:
+    if _count_dispatch_modes() and _dispatch_mode(_FAKE) is not None:
         raise RuntimeError(
             f"{what} cannot run under FakeTensorMode, as it would change real weights or optimizer state: "
             "call it outside that mode"

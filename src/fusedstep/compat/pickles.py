@@ -13,8 +13,11 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from fusedstep.report import LazyReport, StepReport
 
+_RECORDS = ("fusedstep.LossScale", "fusedstep.SpikeGuard", "fusedstep.StepReport", "fusedstep.TensorStats")
 _classes: dict[str, type] = {}  # by public name
 _names: dict[type, str] = {}
 
@@ -40,6 +43,10 @@ def install(packages: Iterable[ModuleType], unpickle: Callable[..., object]) -> 
                 _classes[_names[cls]] = cls
     for cls in (*_names, LazyReport):
         copyreg.pickle(cls, reduce)
+    # `torch.load(weights_only=True)` knows a class by its module, which release 0.1.0 gave as the public one. Programs
+    # that allowed one of these classes there go on working. They only hold values.
+    records = [(_classes[name], name) for name in _RECORDS]
+    torch.serialization.add_safe_globals([unpickle, *records])
 
 
 def public_class(name: str) -> Any:

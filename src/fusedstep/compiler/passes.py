@@ -1,6 +1,6 @@
 """Every pass that a step makes over memory. This is where a rule meets the formats.
 
-Passes read these columns, which `step/decide.py` writes: "go" (the tensor is to be updated), "held" (it has a
+Passes read these columns, which engine/decide.py writes: "go" (the tensor is to be updated), "held" (it has a
 gradient, but is not), "factor" (from the gradient at hand to the true, clipped one) and "clipped_norm".
 """
 
@@ -57,15 +57,15 @@ def measure(gradient: torch.dtype, sums: Type, p: float, is_quick: bool = True) 
     """
     trace = Trace("present")
     size = abs(floats.load(trace, GRADIENT, gradient))
-    trace.write_total("peak", "max", size)
+    trace.write_total("peak", "max", size, plain_factor=1)
     size = cast(size, sums)
-    trace.write_total("squares", "sum", size * size)
+    trace.write_total("squares", "sum", size * size, plain_factor=1)
     if p == 1:
         trace.write_total("powers", "sum", size)
     if p not in ((2, math.inf) if sums == "f32" else (1, 2, math.inf)):
         return trace.finish() + _rescaled("present", gradient, sums, p)
     for name, shift in SHIFTS.items() if sums == "f32" else ():
-        trace.write_total(name, "sum", (size * shift) * (size * shift))
+        trace.write_total(name, "sum", (size * shift) * (size * shift), plain_factor=shift**2)
     if gradient is torch.float64:
         trace.write_total("extreme", "max", where((size > 1e140) | ((size > 0) & (size < 1e-140)), 1, 0))
         return trace.finish() + _rescaled("extreme", gradient, sums, p)
@@ -118,8 +118,8 @@ class Recipe:
     count: torch.dtype = torch.int64
     sums: Type = "f64"
     maximize: bool = False
-    clamps: bool = False  # clipping by value, to the single "limit"
-    averages: bool = False  # an EMA, with the single "decay"
+    clamps: bool = False  # clipping by value, to the single "clip_limit"
+    averages: bool = False  # an EMA, with the single "ema_decay"
     stats: bool = False
     sparse: bool = False  # the gradient has some rows only
     counts_rows: bool = False
@@ -162,7 +162,7 @@ def update(recipe: Recipe) -> list[Round]:
     if recipe.averages:
         dtype = floats.arithmetic(recipe.weights.dtype)
         average = floats.load(trace, AVERAGE, dtype)
-        floats.store(trace, AVERAGE, dtype, average + (1 - single("decay")) * (new - average))
+        floats.store(trace, AVERAGE, dtype, average + (1 - single("ema_decay")) * (new - average))
     if recipe.stats:
         _sum_squares(trace, "change_squares", new - old, recipe.sums)
     if recipe.stats and not recipe.sparse:
@@ -171,11 +171,14 @@ def update(recipe: Recipe) -> list[Round]:
 
 
 @cache
-def outline(rule: Rule, clamps: bool) -> list[Round]:
-    """The update in plain fp32. Which round takes which total or sum does not depend on formats."""
-    f32 = torch.float32
-    moments = tuple(Float(moment.key, moment.kind, f32) for moment in rule.moments() if moment.per == "element")
-    return update(Recipe(rule, WeightFormat(f32), moments, f32, clamps=clamps))
+def outline(rule: Rule, clamps: bool, dtype: torch.dtype) -> list[Round]:
+    """The update with all arrays in `dtype`, which is fp32 or float64.
+
+    Formats do not change which round takes which total, nor the matrix programs. So ranks can lay out their
+    collectives by the outline, before they know which tensors will have gradients.
+    """
+    moments = tuple(Float(moment.key, moment.kind, dtype) for moment in rule.moments() if moment.per == "element")
+    return update(Recipe(rule, WeightFormat(dtype), moments, dtype, clamps=clamps))
 
 
 @cache
@@ -225,7 +228,7 @@ def _true_gradient(trace: Trace, recipe: Recipe, type: Type) -> Value:
     first = where(factor < 2.0**-100, 2.0**-64, 1)
     g = g * first * (factor / first)
     if recipe.clamps:
-        g = clamp(g, -single("limit"), single("limit"))
+        g = clamp(g, -single("clip_limit"), single("clip_limit"))
     return cast(-g if recipe.maximize else g, type)
 
 
@@ -278,15 +281,13 @@ def sum_over_tensors(names: tuple[str, ...]) -> ScalarProgram:
 
 
 @cache
-def accumulate(gradient: torch.dtype, total: torch.dtype) -> Program:
+def accumulate(gradient: torch.dtype, total: torch.dtype) -> list[Round]:
     """Adds the gradient times its "weight" to a sum, or starts that sum afresh where "adds" is 0."""
     trace = Trace("present")
     old = floats.load(trace, SUM, total)
     term = cast(floats.load(trace, GRADIENT, gradient), old.type) * column("weight")
     floats.store(trace, SUM, total, where(like(old, column("adds")) > 0, old + term, term))
-    [only] = trace.finish()
-    assert only.program is not None
-    return only.program
+    return trace.finish()
 
 
 @cache

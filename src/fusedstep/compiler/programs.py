@@ -1,7 +1,6 @@
 """Programs: straight-line code that every back end knows how to run.
 
-Besides arrays, programs read and write *fields*. A field is a named float64 number for the whole step (a single), or
-one for each tensor (a column). `step/board.py` keeps them.
+Besides arrays, programs read and write *fields*, which fields.py explains.
 """
 
 from __future__ import annotations
@@ -52,6 +51,15 @@ class Total:
 
     kind: Literal["sum", "max"]
     value: Value
+    plain_factor: float = 0  # if not 0, the total is this times the gradient's largest size, or its sum of squares
+
+
+@dataclass(frozen=True)
+class StoredMoment:
+    """A moment in a floating-point array, as it is before the store keeps it off the subnormal numbers."""
+
+    value: Value
+    is_signed: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +73,7 @@ class Program:
     scalars: dict[Value, str]  # the nodes that come from a column
     stores: dict[str, Value]
     totals: dict[str, Total]  # by the column that takes each
+    moments: dict[str, StoredMoment]  # of those among the stores
     # The same two totals in fp32, which a back end may use for each short run whose peak, the first, is moderate.
     quick: Program | None = None
 
@@ -84,6 +93,10 @@ class Program:
     def fields(self) -> list[str]:
         """All columns that it reads or writes, in the order in which a kernel is given their addresses."""
         return list(dict.fromkeys([self.gate, GRADIENT, *self.scalars.values(), *self.totals]))
+
+    @cached_property
+    def written_fields(self) -> list[str]:
+        return list(self.totals)
 
     @cached_property
     def held_arrays(self) -> list[str]:
@@ -119,6 +132,10 @@ class ScalarProgram:
         """All that it reads or writes, in the order in which a kernel is given their addresses."""
         gate = [self.gate] if self.gate else []
         return list(dict.fromkeys([*gate, *self.reads.values(), *self.singles, *self.columns]))
+
+    @cached_property
+    def written_fields(self) -> list[str]:
+        return [*self.singles, *self.columns]
 
     @cached_property
     def nodes(self) -> list[Value]:

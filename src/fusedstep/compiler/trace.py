@@ -11,7 +11,17 @@ from typing import Literal
 
 import torch
 
-from fusedstep.compiler.programs import SCRATCH, Array, MatrixProgram, Program, Round, RowProgram, ScalarProgram, Total
+from fusedstep.compiler.programs import (
+    SCRATCH,
+    Array,
+    MatrixProgram,
+    Program,
+    Round,
+    RowProgram,
+    ScalarProgram,
+    StoredMoment,
+    Total,
+)
 from fusedstep.compiler.values import Level, Number, Type, Value, cast, lift, masked, node, ordered
 
 _ON_SCRATCH = ("matrix", "line_sum")
@@ -27,6 +37,7 @@ class Trace:
         self._arrays: dict[str, Array] = {}
         self._cells: dict[str, torch.dtype] = {}
         self._stores: dict[str, Value] = {}
+        self._moments: dict[str, StoredMoment] = {}
         self._row_stores: dict[str, Value] = {}
         self._totals: dict[str, Total] = {}
         self._singles: dict[str, Value] = {}
@@ -42,6 +53,9 @@ class Trace:
     def store(self, name: str, array: Array, value: Value) -> None:
         self._arrays[name] = array
         self._stores[name] = value
+
+    def mark_moment(self, name: str, moment: StoredMoment) -> None:
+        self._moments[name] = moment
 
     def load_rows(self, name: str, type: Type) -> Value:
         """An array with a number for each row. A pass sees what is computed from it as `type`."""
@@ -69,9 +83,9 @@ class Trace:
     def write_column(self, name: str, value: Number) -> None:
         self._columns[name] = lift(value, "f64", Level.TENSOR)
 
-    def write_total(self, name: str, kind: Literal["sum", "max"], value: Value) -> None:
+    def write_total(self, name: str, kind: Literal["sum", "max"], value: Value, plain_factor: float = 0) -> None:
         """`value` must be 0 past the end of a row."""
-        self._totals[name] = Total(kind, value)
+        self._totals[name] = Total(kind, value, plain_factor)
 
     def finish(self) -> list[Round]:
         parts = (self._stores, self._row_stores, self._line_stores, self._singles, self._columns, self._new_cells)
@@ -120,7 +134,10 @@ class Trace:
             body = ordered([*spreads.values(), *line_stores.values()], lambda x: _is_given(x) or x.op == "line_sum")
             calls = {name: cut.detail for cut, name in waiting.items() if cut.op == "matrix"}
             sums = {cut: name for cut, name in waiting.items() if cut.op == "line_sum"}
-            matrices = MatrixProgram(calls, sums, self._scalars(body, columns), spreads, line_stores)
+            # These columns are numbered apart, so that tensors in different formats can share one matrix program.
+            own: dict[str, Value] = {}
+            matrices = MatrixProgram(calls, sums, self._scalars(body, own, "line_scalar"), spreads, line_stores)
+            columns |= own
         singles, cells = (self._singles, self._new_cells) if is_last else ({}, {})
         if singles or columns or cells:
             scalars = self._scalar_program(singles, columns, cells)
@@ -145,9 +162,10 @@ class Trace:
                 name = loads[value] = f"rows{len(for_rows)}"
                 arrays[name] = Array(_dtype(value), "row")
                 for_rows[name] = value.args[0]
-        return Program(self._gate, arrays, body, loads, self._scalars(body, columns), stores, totals)
+        moments = {name: moment for name, moment in self._moments.items() if name in stores}
+        return Program(self._gate, arrays, body, loads, self._scalars(body, columns), stores, totals, moments)
 
-    def _scalars(self, body: Iterable[Value], columns: dict[str, Value]) -> dict[Value, str]:
+    def _scalars(self, body: Iterable[Value], columns: dict[str, Value], stem: str = "scalar") -> dict[Value, str]:
         """Names the column of each scalar that `body` reads. Those that must be computed first join `columns`."""
         names = {}
         for value in body:
@@ -155,7 +173,7 @@ class Trace:
                 if scalar.op == "field" and scalar.level is Level.TENSOR:
                     names[value] = scalar.detail
                 else:
-                    names[value] = f"scalar{len(columns)}"
+                    names[value] = f"{stem}{len(columns)}"
                     columns[names[value]] = lift(scalar, "f64", Level.TENSOR)
         return names
 

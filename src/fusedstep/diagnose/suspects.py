@@ -28,6 +28,7 @@ class Evidence(NamedTuple):
     faults: Sequence[int]
     bad_weights: Sequence[int]
     overflowed: bool
+    sums_overflowed: bool  # the rule's sums over all tensors did, though the gradients are finite
     spike: float | None  # the L2 norm over all ranks, if this optimizer's guard refused it
 
 
@@ -58,6 +59,12 @@ def diagnose(parts: Mapping[Hashable, Evidence], loss: float | None) -> Diagnosi
     if not any(part.overflowed for part in parts.values()):
         spikes = {key: part.spike for key, part in parts.items() if part.spike is not None}
         return _spike([tensor for tensor in tensors if tensor.group[0] in spikes], math.hypot(*spikes.values()))
+    if any(part.sums_overflowed for part in parts.values()):
+        explanation = (
+            "the gradients are finite, but a sum that the rule takes over all tensors is not. "
+            "In Prodigy, that means that its estimate `d` has run away"
+        )
+        return Diagnosis((), "nonfinite sums over all tensors", explanation)
     return _nonfinite(_in_model_order(tensors), loss)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from itertools import compress, repeat
+from itertools import compress, count, repeat
 from operator import attrgetter, is_not
 from typing import Any
 
@@ -25,29 +25,35 @@ _ORDINARY = {(torch.Tensor, torch.strided, dtype) for dtype in floats.DTYPES}
 class Gradients:
     """Those of one step. `given` has them by their parameter's `id`, in place of `.grad`."""
 
-    def __init__(self, param_list: ParamList, given: Mapping[int, torch.Tensor] | None) -> None:
-        found: list[Any] = list(map(_grad, param_list.params) if given is None else map(given.get, param_list.by_id))
-        self._param_list = param_list
-        self.present = list(map(is_not, found, repeat(None)))  # by place
-        self.tensors: list[torch.Tensor] = list(compress(found, self.present))
-        self.rows: dict[int, torch.Tensor] = {}  # by place, for a sparse gradient: the rows that `tensors` has
-        self.were_ordinary: bool | None = None  # set by `normalise`
+    _is_normalised = False
+    _by_index: dict[int, torch.Tensor] | None = None
 
-    @property
-    def indices(self) -> list[int]:
-        return list(compress(range(len(self.present)), self.present))
+    def __init__(self, param_list: ParamList, given: Mapping[int, torch.Tensor] | None) -> None:
+        found: list[Any] = [*map(_grad, param_list.params)] if given is None else [*map(given.get, param_list.by_id)]
+        self._param_list = param_list
+        self.present = [*map(is_not, found, repeat(None))]  # by the parameter's index
+        self.tensors: list[torch.Tensor] = [*compress(found, self.present)] if False in self.present else found
+        self.rows: dict[int, torch.Tensor] = {}  # by index, for a sparse gradient: the rows that `tensors` has
 
     def by_index(self) -> dict[int, torch.Tensor]:
-        return dict(zip(self.indices, self.tensors, strict=True))
+        if self._by_index is None:
+            self._by_index = dict(zip(compress(count(), self.present), self.tensors, strict=True))
+        return self._by_index
+
+    def copy(self, k: int) -> torch.Tensor:
+        """Puts a copy in the place of the k-th gradient, and returns it."""
+        self.tensors[k] = self.tensors[k].detach().clone()
+        self._by_index = None
+        return self.tensors[k]
 
     def normalise(self) -> None:
-        if self.were_ordinary is not None:
+        if self._is_normalised:
             return
-        param_list = self._param_list
-        self.were_ordinary = param_list.is_plain and set(map(_kind, self.tensors)) <= _ORDINARY
-        self.were_ordinary = self.were_ordinary and not any(map(internals.is_zero_tensor, self.tensors))
-        if not self.were_ordinary:
+        are_ordinary = self._param_list.is_plain and set(map(_kind, self.tensors)) <= _ORDINARY
+        if not are_ordinary or any(map(internals.is_zero_tensor, self.tensors)):
             self.tensors = [self._normalised(index, gradient) for index, gradient in self.by_index().items()]
+            self._by_index = None
+        self._is_normalised = True
 
     def _normalised(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
         name, param = self._param_list.names[index], self._param_list.params[index]

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, compress
 from operator import is_
 from typing import Any
 
 import torch
 
+from fusedstep.engine.shared import SharedNumbers
 from fusedstep.options import Group, GroupOptions, Settings
 from fusedstep.parallel.owners import Copies
 
@@ -81,72 +81,90 @@ def _are_same(a: list[Any], b: list[Any]) -> bool:
     return len(a) == len(b) and all(map(is_, a, b))
 
 
+def _copy(group: dict[str, Any]) -> dict[str, Any]:
+    """With lists of its own, as those may be edited in place."""
+    return {key: value.copy() if type(value) is list else value for key, value in group.items()}
+
+
+def shared_keys(options: Iterable[GroupOptions]) -> dict[str, float]:
+    """The keys of the moments that are one number for the whole optimizer, each with its first value."""
+    moments = (moment for rule in dict.fromkeys(each.rule for each in options) for moment in rule.moments())
+    return {moment.key: moment.fill for moment in moments if moment.per == "optimizer"}
+
+
 class Groups:
-    """The last reading of the groups. Each of `roster`, `options` and `statics` stays one object until it changes."""
+    """The groups as last read. `param_list`, `options` and `statics` each stay one object until they change."""
 
     def __init__(self, read_options: Callable[[Group], GroupOptions], read_rate: Callable[[Group], float]) -> None:
         self._read_options, self._read_rate = read_options, read_rate
         self.model: AttachedModel | None = None
         self._settings: Settings | None = None
-        self._keys: list[str] | None = None
-        self._values: list[object] = []  # all but the rates
-        self._is_rate: list[bool] = []
-        self._is_option: list[bool] = []
-        self._lists: list[list[Any]] = []  # those among the values, which may be edited in place
-        self._lengths: list[int] = []
-        self._items: list[object] = []
+        self._copies: list[tuple[dict[str, Any], list[str]]] | None = None  # each group, and its free keys
+        self._params: list[Any] = []  # as the groups list them
         self._known: dict[int, tuple[list[object], GroupOptions]] = {}  # by group, with what each was read from
         self.param_list = ParamList([], [], [])
         self.options: list[GroupOptions] = []
         self.statics: list[GroupOptions] = []
         self.rates: list[float] = []
-        self.dicts: Sequence[dict[str, Any]] = []
+        self.is_volatile = False  # an option, such as a tensor, can change while it stays the same object
+        self.shared_keys: dict[str, float] = {}  # the rules' numbers for the whole optimizer, with their first values
+        self.shared_numbers = SharedNumbers()
         self.replicas: Copies | None = None  # where they are known, their ranks share the work on matrices
 
     def attach(self, model: torch.nn.Module, overrides_names: bool) -> None:
         self.model = AttachedModel({id(param): name for name, param in model.named_parameters()}, overrides_names)
         self.replicas = Copies.under_ddp(model) or self.replicas
-        self._keys = None
+        self._copies = None
 
     def read_params(self, groups: Sequence[dict[str, Any]]) -> ParamList:
         """This alone works whatever the options are."""
-        if not self._is_unchanged(groups, list(chain.from_iterable(map(dict.values, groups)))):
-            self._keys, param_list = None, ParamList.of(groups, self.model)
-            self.param_list = self.param_list if param_list.equals(self.param_list) else param_list
+        if not self._is_unchanged(groups):
+            self._copies = None
+            param_list = ParamList.of(groups, self.model)
+            if not param_list.equals(self.param_list):
+                self.param_list = param_list
         return self.param_list
 
     def read(self, groups: Sequence[dict[str, Any]], settings: Settings) -> None:
-        self.dicts, values = groups, list(chain.from_iterable(map(dict.values, groups)))
-        if settings is not self._settings or not self._is_unchanged(groups, values):
-            self._read_afresh(groups, settings, values)
-        elif len(self._known) < len(groups):
+        self.shared_numbers.groups = groups
+        if settings is not self._settings or not self._is_unchanged(groups):
+            self._read_afresh(groups, settings)
+        elif self.is_volatile:
             self._read_options_of(groups, settings)
-        rates = self.rates = list(compress(values, self._is_rate))
-        if not (
-            len(rates) == len(groups) and set(map(type, rates)) == {float} and 0 <= min(rates) <= sum(rates) < math.inf
-        ):
-            self.rates = [self._read_rate(Group(group, settings)) for group in groups]
+        rates = []
+        for group in groups:
+            rate = group.get("lr")
+            if type(rate) is not float or not 0 <= rate < math.inf:
+                rate = self._read_rate(Group(group, settings))
+            rates.append(rate)
+        self.rates = rates
 
-    def _is_unchanged(self, groups: Sequence[dict[str, Any]], values: list[Any]) -> bool:
-        return (
-            list(chain.from_iterable(groups)) == self._keys
-            and all(map(is_, compress(values, self._is_option), self._values))
-            and list(map(len, self._lists)) == self._lengths
-            and all(map(is_, chain.from_iterable(self._lists), self._items))
-        )
+    def _is_unchanged(self, groups: Sequence[dict[str, Any]]) -> bool:
+        if self._copies is None:
+            return False
+        params: list[Any] = []
+        try:
+            for group, (copy, free_keys) in zip(groups, self._copies, strict=True):
+                for key in free_keys:
+                    copy[key] = group[key]
+                if group != copy:
+                    return False
+                params += group["params"]
+        except Exception:  # a key or a group is gone, or a new value, such as an array, cannot be compared
+            return False
+        return len(params) == len(self._params) and all(map(is_, params, self._params))
 
-    def _read_afresh(self, groups: Sequence[dict[str, Any]], settings: Settings, values: list[Any]) -> None:
+    def _read_afresh(self, groups: Sequence[dict[str, Any]], settings: Settings) -> None:
         self.read_params(groups)
         if settings is not self._settings:
             self._known = {}
-        self._keys, self._settings = None, settings
+        self._copies = None
+        self._settings = settings
         self._read_options_of(groups, settings)
-        keys = list(chain.from_iterable(groups))
-        self._is_rate, self._is_option = [key == "lr" for key in keys], [key != "lr" for key in keys]
-        self._values = list(compress(values, self._is_option))
-        self._lists = [value for value in self._values if isinstance(value, list)]
-        self._lengths, self._items = list(map(len, self._lists)), list(chain.from_iterable(self._lists))
-        self._keys = keys
+        self._params = [param for group in groups for param in group["params"]]
+        # Comparing tensors would compute, so the parameters are compared apart. The others change at every step.
+        free_keys = ["params", "lr", *self.shared_keys]
+        self._copies = [(_copy(group), [key for key in free_keys if key in group]) for group in groups]
 
     def _read_options_of(self, groups: Sequence[dict[str, Any]], settings: Settings) -> None:
         options, known = [], {}
@@ -162,6 +180,9 @@ class Groups:
             options.append(self._read_options(reader := Group(group, settings)))
             if not reader.is_volatile:
                 known[g] = source, options[-1]
-        self.options, self._known = options, known
+        self.options = options
+        self._known = known
+        self.is_volatile = len(known) < len(groups)
         if (statics := [each.static for each in options]) != self.statics:
             self.statics = statics
+            self.shared_keys = shared_keys(options)

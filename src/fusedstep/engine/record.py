@@ -1,216 +1,343 @@
-"""Turns programs into launches, each for a batch of tensors."""
+"""Records the plan of a step. `Recorder._record` is the one place that says in which order a step does its work."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fusedstep.backends import choice
-from fusedstep.backends.base import Backend, Fields, Launch, Operand
-from fusedstep.backends.torch import vectors
-from fusedstep.compiler import passes
+from fusedstep.backends.items import Collective, HostCall, Item
+from fusedstep.compiler import fields, passes, rule
 from fusedstep.compiler.formats.weights import WEIGHT
-from fusedstep.compiler.programs import GRADIENT, Program, Round, RowProgram, ScalarProgram
-from fusedstep.engine.buckets import Bucket
-from fusedstep.engine.buffers import Board
-from fusedstep.engine.decide import Exchange
-from fusedstep.engine.gradients import Gradients
-from fusedstep.engine.guards.checked import Slot
-from fusedstep.engine.matrices import Entries, Runner
+from fusedstep.compiler.programs import Round, ScalarProgram
+from fusedstep.engine import buckets, decide, matrices, outlines
+from fusedstep.engine.batches import Batch, BatchSet, Binder
+from fusedstep.engine.buffers import Buffers, FieldBuffer
+from fusedstep.engine.guards.checked import CheckedTensor
+from fusedstep.engine.matrices import MatrixWork
+from fusedstep.engine.outlines import Outline
+from fusedstep.engine.params import Groups
+from fusedstep.engine.plan import Meeting, Plan
+from fusedstep.engine.step_tensors import StepTensors
 from fusedstep.options import Settings
 from fusedstep.parallel import ranks, shards
 from fusedstep.util import devices, wrappers
 
-
-class Tensors:
-    """Those of the step in hand, for the launches that cannot be bound to addresses once and for all.
-
-    It keeps them alive while kernels use them, and none between steps.
-    """
-
-    def __init__(self, params: Sequence[torch.Tensor]) -> None:
-        self._params = params
-        self._entries: Entries | None = None
-        self._state: Mapping[Any, Any] = {}
-        self._gradients: Gradients | None = None
-        self._operands: dict[tuple[int, bool], Operand] = {}
-        self.written: list[torch.Tensor] = []
-
-    def hold(self, state: Mapping[Any, Any], gradients: Gradients, written: list[torch.Tensor]) -> None:
-        self._state, self._gradients, self._operands, self.written = state, gradients, {}, written
-        self._entries = None
-
-    def release(self) -> None:
-        self._state, self._gradients, self._operands, self._entries, self.written = {}, None, {}, None, []
-
-    def entries(self) -> Entries:
-        if self._entries is None:
-            assert self._gradients is not None
-            self._entries = {index: self._state.get(self._params[index], {}) for index in self._gradients.indices}
-        return self._entries
-
-    def operands(self, slots: Iterable[Slot], whole: bool = False) -> list[Operand]:
-        """Of the slots that have a gradient. With `whole`, they cover a table even if its gradient is sparse."""
-        assert self._gradients is not None
-        found, operands = self._gradients.by_index(), []
-        for slot in slots:
-            if (index := slot.index) in found:
-                rows = None if whole else self._gradients.rows.get(index)
-                if (key := (index, rows is None)) not in self._operands:
-                    self._operands[key] = slot.live(self._state.get(slot.param, {}), found[index], rows)
-                operands.append(self._operands[key])
-        return operands
+_QUICK_UPDATE = 2**24  # elements, which a GPU updates in about the time that the host takes to launch a step
+_requires_grad = attrgetter("requires_grad")
 
 
-@dataclass
-class Batch:
-    """Tensors that share their launches."""
+class Mode(NamedTuple):
+    """What a Stepper asks of a step. `decide.Policy` explains the first three."""
 
-    rounds: list[Round]
-    device: torch.device
-    on_kernels: bool
-    is_sparse: bool
-    slots: list[Slot] = field(default_factory=list)
-    scratch: dict[int, dict[str, torch.Tensor]] = field(default_factory=dict)  # by place
-
-    @classmethod
-    def sort(cls, slots: Iterable[Slot], rounds_of: Callable[[Slot], list[Round]]) -> list[Batch]:
-        batches: dict[object, Batch] = {}
-        for slot in slots:
-            rounds, kind = rounds_of(slot), (slot.device, slot.on_kernels, slot.is_sparse)
-            if (key := (id(rounds), kind)) not in batches:
-                batches[key] = cls(rounds, *kind)
-            batches[key].slots.append(slot)
-        return list(batches.values())
-
-    def ready(self, operand: Operand, program: Program) -> Operand:
-        if arrays := self.scratch.get(operand.param_index):
-            addresses = operand.addresses | {name: array.data_ptr() for name, array in arrays.items()}
-            operand = operand._replace(arrays=operand.arrays | arrays, addresses=addresses)
-        return operand.fitted_to(program)
+    over_optimizers: bool = False
+    clips_jointly: bool = False
+    by_tensor: bool = False
+    updates: bool = True  # if not, the plan only measures and decides, for an optimizer that is not ours
 
 
 class Recorder:
-    """Compiles all that it records, so that no launch can fail for want of a kernel."""
+    """It keeps what it has bound, so that adding tensors costs next to nothing for those that are there already."""
 
-    def __init__(self, board: Board, mesh: ranks.Mesh, settings: Settings, params: Sequence[torch.Tensor]) -> None:
-        self._board, self._mesh, self._backend, self._norm_group = board, mesh, settings.backend, settings.norm_group
-        self.tensors = Tensors(params)
-        self.workspace: defaultdict[torch.device, int] = defaultdict(int)  # bytes that launches allocate
-        self.backends: defaultdict[int, set[str]] = defaultdict(set)  # those that make passes, by place
+    plan: Plan
 
-    def passes(self, batches: Sequence[Batch], outlines: Sequence[list[Round]] = ()) -> list[Launch]:
-        """All early rounds first, each followed by what joins its results, and then all last rounds.
+    def __init__(
+        self,
+        groups: Groups,
+        settings: Settings,
+        mode: Mode,
+        device: torch.device,
+        checked: Mapping[int, CheckedTensor],
+        first: Sequence[CheckedTensor],
+    ) -> None:
+        """`checked` will have all tensors that are added, and `first` are those that are about to be."""
+        self._settings = settings
+        self._mode = mode
+        self._param_list = groups.param_list
+        self._statics = groups.statics
+        self._count = max(len(self._param_list.params), 1)
+        self._outlines = outlines.of(groups, settings.clipping.clamps) if mode.updates else []
+        self._outline_of = {index: outline for outline in self._outlines for index in outline.indices}
+        if mode.by_tensor and any(outline.needs.all_tensors for outline in self._outlines):
+            raise ValueError(
+                "in_backward=True does not work with a rule that sums over all tensors, such as Prodigy, or Lamb "
+                "with a max_grad_norm: that sum is known only after backward"
+            )
+        self._shared = groups.shared_numbers
+        self._shared_keys = groups.shared_keys if mode.updates else {}
+        self._make_buffers(device)
+        self._mesh = ranks.Mesh([] if self._param_list.is_plain else self._param_list.params, device)
+        self.tensors = StepTensors(checked)
+        self._binder = Binder(settings.backend, self.buffers, self.tensors.operands)
+        self._measuring = BatchSet(self._binder)
+        self._updating = BatchSet(self._binder)
+        self._weighing = BatchSet(self._binder)
+        self._lay_out_matrices(groups, first)
+        self._for_all_tensors: dict[ScalarProgram, list[Item]] = {}
+        # The quick sum of squares is right to fp32's precision, and float64 gradients deserve an exact factor.
+        self._is_quick = all(tensor.gradient.dtype is not torch.float64 for tensor in first)
+        self._opaque: dict[int, CheckedTensor] = {}
+        self._elements = 0
+        self.devices: set[torch.device] = set()
+        self.offloading: set[torch.device] = set()
+        self.is_capturable = device.type == "cuda" and all(static.capturable for static in self._statics)
 
-        `outlines` are the rounds of all tensors' rules. All ranks must join alike, whichever gradients they have.
-        """
-        launches: list[Launch] = []
-        for k in range(max(map(len, [[], *outlines, *(batch.rounds for batch in batches)])) - 1):
-            launches += [launch for batch in batches if k < len(batch.rounds) - 1 for launch in self._round(batch, k)]
-            launches += self._join([rounds[k] for rounds in outlines if k < len(rounds) - 1])
-        return launches + [launch for batch in batches for launch in self._round(batch, -1)]
+    def _make_buffers(self, device: torch.device) -> None:
+        options = dict.fromkeys(name for static in self._statics for name in rule.inputs(static.rule))
+        input_columns = [*fields.INPUT_COLUMNS, *options, *(f"old.{key}" for key in self._shared_keys)]
+        result_columns = [*fields.RESULT_COLUMNS, *(fields.STATS_COLUMNS if self._settings.stats else ())]
+        inputs = FieldBuffer(fields.Inputs._fields, input_columns, self._count, device)
+        result = FieldBuffer(fields.Verdict._fields, result_columns, self._count, device)
+        self.buffers = Buffers(inputs, result, self._count)
+        self._constants = FieldBuffer((), fields.Constants._fields, self._count, device)
+        self._constants.columns["ceiling"].fill(math.inf)
+        self.buffers.include(self._constants)
+        self.buffers.declare([*fields.MEASURES, *(f"new.{key}" for key in self._shared_keys)])
 
-    def write_back(self, slots: Iterable[Slot]) -> list[Launch]:
+    def _lay_out_matrices(self, groups: Groups, first: Sequence[CheckedTensor]) -> None:
+        params, trained = self._param_list.params, {tensor.index for tensor in first}
+        members = [
+            buckets.member(index, params[index], outline.rule, outline.rounds)
+            for outline in self._outlines
+            if outline.needs.matrices
+            for index in outline.indices
+            if params[index].requires_grad or index in trained
+        ]
+        offloads = any(static.offload for static in self._statics)
+        laid_out = buckets.sort(filter(None, members), groups.replicas, offloads)
+        self._buckets = [
+            (MatrixWork(bucket, self.buffers, self.tensors), BatchSet(self._binder)) for bucket in laid_out
+        ]
+        self._bucket_of = {member.param_index: pair for pair in self._buckets for member in pair[0].bucket.members}
+        self.shares_matrices = any(bucket.group is not None for bucket in laid_out)
+        self._trainable = [*map(_requires_grad, params)]
+
+    # Adding tensors
+
+    def follows_trainable(self) -> bool:
+        """Whether the owners of matrices are still laid out from the parameters that are trainable."""
+        return not self.shares_matrices or [*map(_requires_grad, self._param_list.params)] == self._trainable
+
+    def expects(self, tensor: CheckedTensor) -> bool:
+        """Whether the tensor can be added. If not, it has changed since this recorder was made."""
+        if self._is_quick and tensor.gradient.dtype is torch.float64:
+            return False
+        if tensor.recipe is None:
+            return True
+        outline = self._outline_of.get(tensor.index)
+        if outline is None or outline.rule != tensor.recipe.rule:
+            return False
+        if not outline.needs.matrices:
+            return True
+        return tensor.index in self._bucket_of and self._bucket_of[tensor.index][0].bucket.expects(tensor.index)
+
+    def add(self, tensors: Sequence[CheckedTensor]) -> None:
+        for tensor in tensors:
+            for batch, scratch in self._batches_for(tensor):
+                batch.add(tensor.name, tensor.operand, scratch)
+            self.devices.add(tensor.device)
+            self._elements += tensor.operand.rows * tensor.operand.columns
+            if tensor.is_opaque and self._mode.updates:
+                self._opaque[tensor.index] = tensor
+            if self._statics[self._param_list.groups[tensor.index]].offload and tensor.device.type == "cuda":
+                self.offloading.add(tensor.device)
+        if tensors:
+            table = self._constants.host.reshape(-1, self._count)
+            table[:, [tensor.index for tensor in tensors]] = np.array([tensor.constants for tensor in tensors]).T
+        if not self.buffers.is_host:
+            self._constants.tensor.copy_(devices.upload(self._constants.host, self.buffers.device))
+        self._record()
+
+    def _batches_for(self, tensor: CheckedTensor) -> list[tuple[Batch, dict[str, torch.Tensor] | None]]:
+        kind = tensor.device, tensor.on_kernels, tensor.is_sparse
+        dtype, order = tensor.gradient.dtype, self._settings.clipping.order
+        measure = passes.measure(dtype, devices.sum_type(tensor.device, dtype), order, self._is_quick)
+        found: list[tuple[Batch, dict[str, torch.Tensor] | None]] = [(self._measuring.find(measure, *kind), None)]
+        if tensor.recipe is None:
+            return found
+        if tensor.index in self._bucket_of:
+            work, batches = self._bucket_of[tensor.index]
+            found.append((batches.find(tensor.rounds, *kind), work.bucket.scratch_of(tensor.index)))
+        else:
+            found.append((self._updating.find(tensor.rounds, *kind), None))
+        if self._settings.stats:
+            weigh = passes.weigh(tensor.recipe.weights, tensor.recipe.sums, tensor.is_sparse)
+            found.append((self._weighing.find(weigh, *kind), None))
+        return found
+
+    def backends_of(self, indices: Sequence[int]) -> frozenset[str]:
+        """The back ends that make passes over these tensors."""
+        sets = [self._measuring, self._updating, self._weighing, *(batches for _, batches in self._buckets)]
+        used = [batch for batches in sets for batch in batches if not batch.names.keys().isdisjoint(indices)]
+        return frozenset().union(*(batch.backends for batch in used))
+
+    # The order of a step
+
+    def _record(self) -> None:
+        """All that can fail or refuse the step comes first. No weight and no state is written before `writes`."""
+        before_rounds, after_rounds = decide.decide(self._policy())
+        plain = [outline for outline in self._outlines if not outline.needs.matrices]
+        checks: list[Item | Meeting] = [
+            *self._shared.read(self._shared_keys, self.buffers),
+            *self.buffers.upload(),
+            *matrices.reserve([work for work, _ in self._buckets]),
+            *self._early_rounds(self._measuring, "measure"),
+            *self._last_round(self._measuring, "measure"),
+            *self._decide(before_rounds),
+            *self._early_rounds(self._updating, "update", plain),
+            *self._decide(after_rounds),
+        ]
+        ahead: list[Item] = []
+        writes = self._last_round(self._updating, "update")
+        later: list[Item] = []
+        for work, batches in self._buckets:
+            early = self._early_rounds(batches, "update", work=work)
+            last = self._last_round(batches, "update", work)
+            if work.bucket.runs_ahead:
+                ahead += early
+                writes += last
+            else:  # it takes over the scratch of the bucket before it
+                later += early + last
+        ahead += matrices.agree_on_failure([work for work, _ in self._buckets], self._groups_of_ranks())
+        writes += later + self._write_back() + self._statistics()
+
+        # The host can read the verdict while a long update still runs, unless that update adds to the result.
+        download = self.buffers.download()
+        if self._settings.stats or self._elements < _QUICK_UPDATE:
+            writes += download
+        else:
+            writes = download + writes
+        writes += self._shared.write(self._shared_keys, self.buffers)
+        if not self._mode.updates:  # the optimizer that is not ours needs the result at the last meeting
+            ahead, writes = writes, []
+        has_company = self._mode.over_optimizers or not self._mode.updates
+        last_meeting = [Meeting("all have decided, and torch's optimizers step", {})] if has_company else []
+        self.plan = Plan([*checks, *ahead, *last_meeting, *writes])
+        self._after_verdict = ahead + writes
+
+    def resumed_from(self, other: Recorder) -> Plan:
+        """The rest of a step that `other`'s plan has run up to its last meeting, where a hook has moved tensors."""
+        if other is not self:
+            common = self.buffers.written_by_programs() & other.buffers.written_by_programs()
+            self.buffers.copy_from(other.buffers, common - self._constants.fields.keys())
+        return Plan([*self._shared.read(self._shared_keys, self.buffers), *self.buffers.upload(), *self._after_verdict])
+
+    def _policy(self) -> decide.Policy:
+        return decide.Policy(
+            clipping=type(self._settings.clipping),
+            p=self._settings.clipping.order,
+            over_mesh=bool(self._mesh),
+            over_ranks=self._settings.norm_group is not None,
+            over_optimizers=self._mode.over_optimizers,
+            clips_jointly=self._mode.clips_jointly,
+            by_tensor=self._mode.by_tensor,
+            sums=outlines.sums_over_tensors(self._outlines),
+        )
+
+    def _decide(self, stages: Sequence[ScalarProgram | decide.Exchange]) -> list[Item | Meeting]:
+        items: list[Item | Meeting] = []
+        for stage in stages:
+            if isinstance(stage, ScalarProgram):
+                items += self._for_all(stage, "decide")
+            elif stage.among == "optimizers":
+                items.append(Meeting(f"join {', '.join(stage.orders)}", stage.orders))
+            elif stage.among == "mesh":
+                items.append(self._join_shards(stage.orders))
+            else:
+                items.append(self._join_ranks(stage.orders))
+        return items
+
+    def _early_rounds(
+        self, batches: BatchSet, label: str, plain: Sequence[Outline] = (), work: MatrixWork | None = None
+    ) -> list[Item]:
+        """The rounds that store nothing, each followed by what joins its results, and then the last matrix calls."""
+        expected = [(each.rounds, each.indices) for each in plain]
+        if work is not None:
+            expected = [(work.bucket.rounds, [member.param_index for member in work.bucket.members])]
+        last = max([1, *(len(rounds) for rounds, _ in expected), *(len(batch.rounds) for batch in batches)]) - 1
+        items = [] if work is None else work.begin()
+        for number in range(last):
+            unfinished = [batch for batch in batches if number < len(batch.rounds) - 1]
+            items += self._round(unfinished, number, f"{label}, early round {number + 1}", work)
+            items += self._join([(rounds[number], indices) for rounds, indices in expected if number < len(rounds) - 1])
+            if work is not None:
+                items += work.calls(number + 1)
+        return items
+
+    def _last_round(self, batches: BatchSet, label: str, work: MatrixWork | None = None) -> list[Item]:
+        return self._round(list(batches), -1, label, work)
+
+    def _round(self, batches: list[Batch], number: int, label: str, work: MatrixWork | None) -> list[Item]:
+        if work is None:  # each batch whole, as they use the same names for their scalars only among their own tensors
+            return [item for batch in batches for item in (*batch.scalars(number, label), *batch.passes(number, label))]
+        items = [item for batch in batches for item in batch.scalars(number, label)]
+        items += work.lines(number)
+        return items + [item for batch in batches for item in batch.passes(number, label)]
+
+    def _join(self, rounds: Sequence[tuple[Round, Sequence[int]]]) -> list[Item]:
+        """Makes the totals of these rounds, each with the tensors that take it, those of whole tensors."""
+        takers: dict[str, list[int]] = {}
+        for each, indices in rounds:
+            self.buffers.declare([*(each.program.totals if each.program else ()), *each.joins])
+            for name in each.program.totals if each.program and self._mesh else ():
+                takers.setdefault(name, []).extend(indices)
+        items = [self._join_shards(dict.fromkeys(sorted(takers), 1), takers)] if takers else []
+        if parts := tuple(sorted({name for each, _ in rounds for name in each.joins})):
+            program = passes.sum_over_tensors(parts)
+            items += self._for_all(program, "sum over all tensors")
+            if self._settings.norm_group is not None:
+                items.append(self._join_ranks(dict.fromkeys(program.singles, 1)))
+        return items
+
+    def _for_all(self, program: ScalarProgram, name: str) -> list[Item]:
+        if program not in self._for_all_tensors:
+            self._for_all_tensors[program] = self._binder.for_all(program, name, self._count)
+        return self._for_all_tensors[program]
+
+    def _join_shards(self, orders: Mapping[str, float], takers: Mapping[str, list[int]] | None = None) -> Item:
+        """With `takers`, each column is joined for those tensors only, as others may have joined theirs already."""
+        mask = None
+        if takers is not None:
+            flags = np.array([np.isin(np.arange(self._count), takers[name]) for name in orders])
+            mask = devices.upload(flags, self.buffers.device)
+        columns, present = [*map(self.buffers.field, orders)], self.buffers.field("present")
+        join = partial(self._mesh.join_columns, columns, [*orders.values()], present, mask)
+        return Collective(f"join over the mesh: {', '.join(orders)}", join)
+
+    def _join_ranks(self, orders: Mapping[str, float]) -> Item:
+        assert self._settings.norm_group is not None
+        singles = [self.buffers.field(name)[0] for name in orders]
+        join = partial(ranks.join_singles, singles, [*orders.values()], self._settings.norm_group)
+        return Collective(f"join over norm_group: {', '.join(orders)}", join)
+
+    def _groups_of_ranks(self) -> list[torch.distributed.ProcessGroup]:
+        groups = [*self._mesh.groups, self._settings.norm_group]
+        groups += [work.bucket.group for work, _ in self._buckets if not work.bucket.is_sharded]
+        return [group for group in dict.fromkeys(groups) if group is not None]
+
+    def _statistics(self) -> list[Item]:
+        if not (self._settings.stats and self._mode.updates):
+            return []
+        items = self._last_round(self._weighing, "statistics")
+        return [*items, self._join_shards(dict.fromkeys(fields.STATS_COLUMNS, 1))] if self._mesh else items
+
+    def _write_back(self) -> list[Item]:
         """For the weights that are updated in a copy."""
-        opaque = [slot for slot in slots if slot.is_opaque]
-        return [partial(_write_back, opaque, self._board.field, self.tensors)] if opaque else []
-
-    def bucket(self, bucket: Bucket) -> list[Launch]:
-        """All its rounds, as the next bucket takes over the scratch."""
-        runner = Runner(bucket, self._board.field, self.tensors.entries)
-        self.workspace[bucket.device] = max(self.workspace[bucket.device], runner.workspace)
-        batches, launches = Batch.sort(bucket.slots, lambda slot: slot.rounds), list[Launch]([runner.begin])
-        scratch = bucket.scratch_by_place()
-        for batch in batches:
-            batch.scratch = scratch
-        for each in bucket.rounds:
-            launches += [self._scalars(each.scalars, batch) for batch in batches] if each.scalars else []
-            launches += [partial(runner.run, each.matrices)] if each.matrices else []
-            for batch in batches:
-                launches += self._pass(each.program, batch, changes=False) if each.program else []
-            launches += self._join([each]) if each is not bucket.rounds[-1] else []
-        return launches
-
-    def _join(self, rounds: Sequence[Round]) -> list[Launch]:
-        totals = sorted({name for each in rounds if each.program for name in each.program.totals})
-        launches = [self.exchange(Exchange("mesh", dict.fromkeys(totals, 1)))] if totals and self._mesh else []
-        if parts := tuple(sorted({name for each in rounds for name in each.joins})):
-            launches.append(self.for_all(program := passes.sum_over_tensors(parts)))
-            if self._norm_group is not None:
-                launches.append(self.exchange(Exchange("ranks", dict.fromkeys(program.singles, 1))))
-        return launches
-
-    def for_all(self, program: ScalarProgram) -> Launch:
-        backend = choice.choose(self._backend, program, self._board.device)
-        return backend.bind_scalars(program, np.arange(len(self._board.field("present"))), [], self._board.field)
-
-    def exchange(self, exchange: Exchange) -> Launch:
-        fields, orders = list(map(self._board.field, exchange.orders)), list(exchange.orders.values())
-        if exchange.among == "mesh":
-            return partial(self._mesh.join_columns, fields, orders, self._board.field("present"))
-        assert self._norm_group is not None
-        return partial(ranks.join_singles, [single[0] for single in fields], orders, self._norm_group)
-
-    def _round(self, batch: Batch, k: int) -> list[Launch]:
-        each, launches = batch.rounds[k], []
-        if each.scalars:
-            launches.append(self._scalars(each.scalars, batch))
-        if each.rows and each.program:
-            launches.append(partial(_run_rows, each.rows, each.program, batch.slots, self._board.field, self.tensors))
-        if each.program:
-            launches += self._pass(each.program, batch, changes=batch.is_sparse or each.rows is not None)
-        return launches
-
-    def _scalars(self, program: ScalarProgram, batch: Batch) -> Launch:
-        backend = choice.choose(self._backend, program, self._board.device)
-        if not backend.by_address:
-            return partial(_bind_scalars, backend, program, batch.slots, self._board.field, self.tensors)
-        indices, operands = np.array([slot.index for slot in batch.slots]), [slot.operand for slot in batch.slots]
-        return backend.bind_scalars(program, indices, operands, self._board.field)
-
-    def _pass(self, program: Program, batch: Batch, changes: bool) -> list[Launch]:
-        """`changes`: the operands are other ones at each step."""
-        backend = choice.choose(self._backend if batch.on_kernels else "torch", program, batch.device)
-        for slot in batch.slots:
-            self.backends[slot.index].add(backend.name)
-        if changes or not backend.by_address:
-            return [partial(_bind_pass, backend, program, batch, self._board.field, self.tensors)]
-        operands = [batch.ready(slot.operand, program) for slot in batch.slots]
-        return backend.bind(program, operands, self._board.field, batch.device)
+        if not self._opaque:
+            return []
+        name = next(iter(self._opaque.values())).name
+        write = partial(_write_back, self._opaque, self.buffers.field("go"), self.tensors)
+        return [HostCall("write back the weights that were updated in a copy", write, f"{name} is updated in a copy")]
 
 
-def _bind_pass(backend: Backend, program: Program, batch: Batch, fields: Fields, tensors: Tensors) -> None:
-    operands = tensors.operands(batch.slots, whole=GRADIENT not in program.arrays)
-    if len(operands) < len(batch.slots):  # those without a gradient must not keep the totals of an earlier step
-        absent = list({slot.index for slot in batch.slots} - {operand.param_index for operand in operands})
-        for name in program.totals:
-            fields(name).index_fill_(0, devices.upload(np.array(absent), fields(name).device), 0)
-    if operands:
-        for launch in backend.bind(program, [batch.ready(each, program) for each in operands], fields, batch.device):
-            launch()
-
-
-def _bind_scalars(
-    backend: Backend, program: ScalarProgram, slots: list[Slot], fields: Fields, tensors: Tensors
-) -> None:
-    if operands := tensors.operands(slots):
-        backend.bind_scalars(program, np.array([operand.param_index for operand in operands]), operands, fields)()
-
-
-def _write_back(slots: list[Slot], fields: Fields, tensors: Tensors) -> None:
+def _write_back(opaque: Mapping[int, CheckedTensor], go: torch.Tensor, tensors: StepTensors) -> None:
     """Writing may round, so a skipped step must not. On a GPU, finding that out waits for the verdict."""
-    goes = fields("go").tolist()
-    for slot in slots:
-        for operand in tensors.operands([slot]) if goes[slot.index] else ():
-            wrappers.write_back(shards.local(slot.param), operand.arrays[WEIGHT])
-
-
-def _run_rows(program: RowProgram, then: Program, slots: list[Slot], fields: Fields, tensors: Tensors) -> None:
-    for operand in tensors.operands(slots):
-        vectors.run_rows(program, then, operand, fields)
+    goes = go.tolist()
+    for operand in tensors.operands(opaque):
+        if goes[operand.param_index]:
+            wrappers.write_back(shards.local(opaque[operand.param_index].param), operand.arrays[WEIGHT])

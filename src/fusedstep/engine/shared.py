@@ -1,38 +1,65 @@
-"""Moments with one number for the whole optimizer. They are kept in every parameter group, where users read them."""
+"""Moments with one number for the whole optimizer, such as Prodigy's `d`.
+
+One object owns them. Every parameter group shows them, as that is where users and checkpoints read and set them.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from functools import partial
+from operator import methodcaller
+from typing import Any
 
 import torch
 
-from fusedstep.backends.base import Fields
-from fusedstep.compiler.rule import Rule
-from fusedstep.engine.params import Groups
-from fusedstep.util import checks, devices
+from fusedstep.backends.items import HostCall, Item
+from fusedstep.engine.buffers import Buffers
+from fusedstep.util import checks
 
 
-class SharedMoments:
-    def __init__(self, rules: Iterable[Rule], groups: Groups, fields: Fields) -> None:
-        self._starts = {m.key: m.fill for rule in rules for m in rule.moments() if m.per == "optimizer"}
-        self._groups, self._fields = groups, fields
+class SharedNumbers:
+    def __init__(self) -> None:
+        self.groups: Sequence[dict[str, Any]] = []  # the live ones
+        self._values: dict[str, float] = {}
+        self._shown_in: list[dict[str, Any]] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._starts)
+    def read(self, starts: Mapping[str, float], buffers: Buffers) -> list[Item]:
+        """What puts the numbers among a step's inputs. `starts` has each one's first value."""
+        if not starts:
+            return []
+        keys = ", ".join(starts)
+        return [HostCall(f"read {keys}", partial(self._read, starts, buffers), f"the host keeps {keys}")]
 
-    def send(self) -> None:
-        if devices.is_capturing():
-            raise RuntimeError(
-                f"this step cannot be captured in a CUDA graph: the host keeps {', '.join(self._starts)}"
-            )
-        for key, start in self._starts.items():
-            value = checks.number(key, self._groups.dicts[0].get(key, start), low=-math.inf)
-            self._fields(f"old.{key}").fill_(value)
+    def write(self, starts: Mapping[str, float], buffers: Buffers) -> list[Item]:
+        """What takes the new numbers from a step. On a GPU it waits for that step."""
+        if not starts:
+            return []
+        keys = ", ".join(starts)
+        columns = [buffers.field(name) for name in ("go", *(f"new.{key}" for key in starts))]
+        return [HostCall(f"write {keys}", partial(self._write, list(starts), columns), f"the host keeps {keys}")]
 
-    def fetch(self) -> None:
-        """On a GPU this waits for the step."""
-        numbers = torch.stack([self._fields("go"), *(self._fields(f"new.{key}") for key in self._starts)]).cpu().numpy()
-        for index in numbers[0].nonzero()[0][:1]:
-            for group in self._groups.dicts:
-                group.update(zip(self._starts, numbers[1:, index].tolist(), strict=True))
+    def _read(self, starts: Mapping[str, float], buffers: Buffers) -> None:
+        for key, start in starts.items():
+            shown = [*map(methodcaller("get", key), self.groups)]
+            if key not in self._values or shown.count(self._values[key]) < len(shown):
+                self._values[key] = checks.number(key, self._edited(key, start), low=-math.inf)
+            buffers.inputs.columns[f"old.{key}"][0] = self._values[key]
+
+    def _edited(self, key: str, start: float) -> object:
+        """A group that showed the number and now has another was edited. A group that is new says nothing."""
+        known = {*map(id, self._shown_in)}
+        earlier = [group for group in self.groups if id(group) in known]
+        if not earlier or key not in self._values:
+            return self.groups[0].get(key, start)
+        own = self._values[key]
+        return next((group[key] for group in earlier if group.get(key, own) != own), own)
+
+    def _write(self, keys: list[str], columns: list[torch.Tensor]) -> None:
+        numbers = torch.stack(columns).cpu().numpy()
+        updated = numbers[0].nonzero()[0]
+        if len(updated):
+            self._values.update(zip(keys, numbers[1:, updated[0]].tolist(), strict=True))
+        self._shown_in = list(self.groups)
+        for group in self._shown_in:
+            group.update(self._values)

@@ -30,7 +30,7 @@ _DEFAULT_LIMIT = TrainingArguments.max_grad_norm
 _AVERAGE_FOLDER = "ema"
 
 
-class _Monitor(TrainerCallback):
+class _TrainerMonitor(TrainerCallback):
     """Lives for one call of `train`."""
 
     def __init__(self) -> None:
@@ -139,7 +139,7 @@ class FusedTrainer(Trainer):
     what `Trainer` does. It combines with a subclass in either order: `class Mine(FusedTrainer, SFTTrainer)`.
     """
 
-    _fused_monitor = _Monitor()  # idle: it is never called
+    _fused_monitor = _TrainerMonitor()  # idle: it is never called
     _fused_choice: arguments.Choice | None = None  # the user's class, while the optimizer is being made
     _fused_has_chosen = False
 
@@ -205,7 +205,7 @@ class FusedTrainer(Trainer):
                 "FusedTrainer cannot run under DeepSpeed or FSDP1: their flat shards would give each rank a gradient "
                 "norm of its own. Use FSDP2, or transformers.Trainer."
             )
-        self._fused_monitor = _Monitor()
+        self._fused_monitor = _TrainerMonitor()
         self.callback_handler.callbacks.insert(0, self._fused_monitor)
         try:
             return super().train(*args, **kwargs)

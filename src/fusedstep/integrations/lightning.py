@@ -20,7 +20,7 @@ _MODULE = ".core.module"  # where either package defines LightningModule
 _ALGORITHMS: dict[str, type[clip.GlobalNorm | clip.Value]] = {"norm": clip.GlobalNorm, "value": clip.Value}
 
 
-class _Monitor(Callback):
+class _LightningMonitor(Callback):
     """Counts and logs the steps, and switches modes. It is a callback, as modules seldom call `super()` in hooks."""
 
     def __init__(self) -> None:
@@ -136,7 +136,7 @@ class FusedStepMixin(LightningModule):
         if self._find_monitor() is None:  # a second fit keeps the first one's counts
             # A trainer takes only callbacks of its own package.
             package = importlib.import_module(_lightning_bases(type(self))[0].__module__.removesuffix(_MODULE))
-            callbacks.append(type("FusedStepMonitor", (_Monitor, package.Callback), {})())
+            callbacks.append(type("FusedStepMonitor", (_LightningMonitor, package.Callback), {})())
         self._fused_has_monitor = True
         return callbacks
 
@@ -173,11 +173,11 @@ class FusedStepMixin(LightningModule):
         if link is None or link.applied or not follows_steps:
             super().lr_scheduler_step(scheduler, metric)
 
-    def _find_monitor(self) -> _Monitor | None:
+    def _find_monitor(self) -> _LightningMonitor | None:
         callbacks = getattr(self._trainer, "callbacks", ())
-        return next((callback for callback in callbacks if isinstance(callback, _Monitor)), None)
+        return next((callback for callback in callbacks if isinstance(callback, _LightningMonitor)), None)
 
-    def _fused_monitor(self) -> _Monitor | None:
+    def _fused_monitor(self) -> _LightningMonitor | None:
         """None while the Tuner has set the callbacks aside. Its trial steps are left to Lightning, and not counted."""
         if (monitor := self._find_monitor()) is None and not self._fused_has_monitor:
             raise RuntimeError(

@@ -95,10 +95,20 @@ class Mesh:
     def __bool__(self) -> bool:
         return bool(self._dimensions)
 
-    def join_columns(self, columns: Sequence[torch.Tensor], orders: Sequence[float], present: torch.Tensor) -> None:
-        """Shards join; of replicas the largest, or a NaN, counts. A rank adds nothing where it has no gradient."""
-        figures = torch.stack(list(columns)).where(present != 0, 0)
+    @property
+    def groups(self) -> list[dist.ProcessGroup]:
+        return [group for group, _ in self._dimensions]
+
+    def join_columns(
+        self, columns: Sequence[torch.Tensor], orders: Sequence[float], present: torch.Tensor, mask: torch.Tensor | None
+    ) -> None:
+        """Shards join; of replicas the largest, or a NaN, counts. A rank adds nothing where it has no gradient.
+
+        Where `mask`, of [columns, tensors], is false, a number stays as it is.
+        """
+        before = torch.stack(list(columns))
+        figures = before.where(present != 0, 0)
         for group, split in self._dimensions:
             gathered = gather(figures, group)
             figures = join(gathered, orders).where(split, gathered.amax(0))
-        internals.copy_all(columns, figures.unbind())
+        internals.copy_all(columns, (figures if mask is None else figures.where(mask, before)).unbind())

@@ -74,6 +74,8 @@ class Split:
     repeats: int  # of the pattern of `shares`; the pieces at one place in the pattern make one part
     scale: str
 
+    never_raises: ClassVar[bool] = True
+
     def __call__(self, x: Tensor) -> Tensor:
         axis = 1 + self.dim
         whole = _squared_scale(self.scale, *x.shape[1:])

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -28,6 +29,8 @@ class NewtonSchulz:
     table: tuple[Coefficients, ...]
     eps: float
     dtype: torch.dtype | None  # None: fp16 on a GPU, and elsewhere that of the input
+
+    never_raises: ClassVar[bool] = True  # so buckets can take turns with their scratch memory
 
     def __call__(self, x: Tensor) -> Tensor:
         """Of a batch of matrices."""

@@ -13,12 +13,15 @@ from typing import Any
 import torch
 
 from fusedstep.parallel import shards
+from fusedstep.util import wrappers
 
 
 def memory(value: object) -> torch.UntypedStorage | None:
-    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
-        return None
-    shard = shards.local(value)
+    shard: Any = value
+    if type(value) not in wrappers.PLAIN:
+        if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+            return None
+        shard = shards.local(value)
     return shard.untyped_storage() if shard.layout is torch.strided else None
 
 

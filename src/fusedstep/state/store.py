@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,25 +15,24 @@ from fusedstep.util import devices
 
 
 class Store:
-    """On a GPU the host learns a verdict after the step has returned. Any look at the store books that step first."""
+    """On a GPU the host learns a result after the step has returned. Any look at the store commits it first."""
 
     def __init__(self, seed: int) -> None:
         self._state: defaultdict[Any, Any] = defaultdict(dict)
         self._progress = progress.start(seed)
         self.buffers = BufferAverages()
-        self._book: Callable[[], object] | None = None
-        self._book_replays: Callable[[Store], None] | None = None
-        self._created: dict[int, torch.Tensor] = {}
+        self.pending: deque[Callable[[], object]] = deque()  # each waits for the device, and enters what it has done
+        self.follow_graphs: Callable[[Store], None] | None = None  # set once a CUDA graph may be replayed at any time
 
     @property
     def state(self) -> defaultdict[Any, Any]:
-        if self._book is not None:
+        if self.pending or self.follow_graphs:
             self.settle()
         return self._state
 
     @property
     def progress(self) -> Progress:
-        if self._book is not None:
+        if self.pending or self.follow_graphs:
             self.settle()
         return self._progress
 
@@ -42,24 +41,20 @@ class Store:
         return not any(entry for key, entry in self.state.items() if isinstance(key, torch.Tensor))
 
     def settle(self) -> None:
-        """Books what the device has done. Nothing may wait during a capture, so then the store stays behind."""
-        if self._book is None or devices.is_capturing():
+        """Commits what the device has done. Nothing may wait during a capture, so then the store stays behind."""
+        if devices.is_capturing():
             return
-        self._book()
-        self._book = None
-        if self._book_replays is not None:
+        for commit in tuple(self.pending):
+            commit()
+            if commit in self.pending:  # another thread may be looking too
+                self.pending.remove(commit)
+        follow_graphs = self.follow_graphs
+        if follow_graphs is not None:
+            self.follow_graphs = None  # it looks at the store itself
             try:
-                self._book_replays(self)
+                follow_graphs(self)
             finally:
-                self._book = _nothing
-
-    def watch(self, book_replays: Callable[[Store], None]) -> None:
-        """A graph may be replayed at any time, so from now on every look calls `book_replays`."""
-        self._book, self._book_replays = self._book or _nothing, book_replays
-
-    def expect(self, book: Callable[[], object]) -> None:
-        """`book` waits for a step's verdict, and enters it in the store."""
-        self._book = book
+                self.follow_graphs = follow_graphs
 
     def replace(self, state: defaultdict[Any, Any] | None = None, record: Progress | None = None) -> None:
         self._state = self.state if state is None else state
@@ -80,19 +75,7 @@ class Store:
         live.clear()
         live.update(entry)
 
-    def note_created(self, params: dict[int, torch.Tensor]) -> None:
-        """These, by place, were given state for a step that may yet be skipped."""
-        self._created |= params
-
-    def take_created(self) -> dict[int, torch.Tensor]:
-        created, self._created = self._created, {}
-        return created
-
     def retract(self, params: Iterable[torch.Tensor]) -> None:
         """Takes back the state that was made for an update which did not happen."""
         for param in params:
             self._state.pop(param, {}).clear()
-
-
-def _nothing() -> None:
-    pass

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusedstep.engine.engine import Given
+from fusedstep.engine.step import Given
 from fusedstep.parallel.replicas import LocalGradients, Replicas
 from fusedstep.stepper.ownership import Ownership
 from fusedstep.stepper.sums import Sums
@@ -94,7 +94,7 @@ class Accumulator:
         try:
             self._differentiate(scaled, weight)
             if self._keeps:  # the step may then read `.grad` itself, and no buffer is needed
-                filled = Window(**vars(window))
+                filled = window.copy()
                 filled.held = weight
                 filled.add(loss, weight)
                 self.window = filled  # in one assignment, so that no signal needs holding back

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import torch
 
-from fusedstep.engine import engine
-from fusedstep.engine.engine import Replay
+from fusedstep.engine import step
 from fusedstep.engine.guards.updated import Updated
+from fusedstep.engine.step import OptimizerStep
 from fusedstep.parallel import ranks, shards
 from fusedstep.parallel.replicas import Replicas
 from fusedstep.stepper.accumulator import is_trained
@@ -48,15 +48,15 @@ def check(
             refuse("DTensor parameters (FSDP2)", "each tensor would need a collective of its own")
 
 
-def run(loss: torch.Tensor, optimizer_set: Sequence[ManagedOptimizer], replays: Sequence[Replay]) -> None:
+def run(loss: torch.Tensor, optimizer_set: Sequence[ManagedOptimizer], steps: Sequence[OptimizerStep]) -> None:
     """If backward fails, the tensors whose gradients were complete are still updated."""
     trained = [
         (own, name, param)
-        for managed, own in zip(optimizer_set, replays, strict=True)
+        for managed, own in zip(optimizer_set, steps, strict=True)
         for name, param in managed.param_list().by_name.items()
         if is_trained(param)
     ]
-    bucket = _Bucket(min(sum(param.nbytes for *_, param in trained) // _BUCKETS, _MOST_BYTES))
+    bucket = _GradientBucket(min(sum(param.nbytes for *_, param in trained) // _BUCKETS, _MOST_BYTES))
     hooked = trained
     if any("CheckpointFunction" in type(node).__name__ for node in autograd_graph.nodes(loss)):
         optimizer_set[0].engine.warn_once(
@@ -75,17 +75,17 @@ def run(loss: torch.Tensor, optimizer_set: Sequence[ManagedOptimizer], replays: 
                 bucket.add(own, name, param)
 
 
-class _Bucket:
+class _GradientBucket:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._lock = threading.Lock()  # autograd has a thread for each GPU
-        self._gradients: dict[Replay, dict[int, torch.Tensor]] = {}
+        self._gradients: dict[OptimizerStep, dict[int, torch.Tensor]] = {}
         self._bytes = 0
         self._seen: set[int] = set()
         self._waiting: list[torch.Tensor] = []
         self._updated: list[torch.Tensor] = []
 
-    def add(self, own: Replay, name: str, param: torch.Tensor) -> None:
+    def add(self, own: OptimizerStep, name: str, param: torch.Tensor) -> None:
         if id(param) in self._seen:
             raise RuntimeError(
                 f"in_backward=True: {name} got a second gradient from a nested backward after it had been taken for "
@@ -113,4 +113,4 @@ class _Bucket:
     def _update(self) -> None:
         waiting, self._gradients, self._bytes = self._gradients, {}, 0
         for own, gradients in waiting.items():
-            engine.run([own], gradients)
+            step.run([own], gradients)

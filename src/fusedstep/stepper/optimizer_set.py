@@ -9,11 +9,13 @@ from typing import Any, TypeAlias
 
 import torch
 
-from fusedstep.engine import cuda_graphs, engine
-from fusedstep.engine.engine import Engine, Given, Replay, Scaling
+from fusedstep.compat import modes
+from fusedstep.engine import cuda_graphs, step
+from fusedstep.engine.engine import ALONE, Engine, announce, conclude
 from fusedstep.engine.params import ParamList
-from fusedstep.engine.plan import Mode
-from fusedstep.engine.result import Report
+from fusedstep.engine.record import Mode
+from fusedstep.engine.result import Result
+from fusedstep.engine.step import Given, KnownInputs, OptimizerStep
 from fusedstep.optimizer import Optimizer, as_step, engine_of
 from fusedstep.parallel import shards
 from fusedstep.stepper import plain
@@ -87,6 +89,7 @@ class OptimizerSet:
                 for lock in self._locks:
                     held += lock.acquire()
                 cuda_graphs.refuse_stepper()
+                modes.refuse_fake("a Stepper")
                 self.announce(wait=True)
                 with Uninterrupted():
                     work()
@@ -96,30 +99,38 @@ class OptimizerSet:
 
         as_step(self._fused, guarded)
 
-    def begin(self, scaling: Scaling) -> list[Replay]:
+    def begin(self, known: KnownInputs) -> list[OptimizerStep]:
         pairs = zip(self.all, self._modes, strict=True)
-        return [Replay(managed.engine, managed.optimizer.param_groups, scaling, mode) for managed, mode in pairs]
+        return [OptimizerStep(managed.engine, managed.optimizer.param_groups, known, mode) for managed, mode in pairs]
 
-    def step(self, given: Given, scaling: Scaling) -> list[Report]:
+    def step(self, given: Given, known: KnownInputs) -> list[Result]:
         if len(self.all) > 1:
             self.check_disjoint()
-        replays = self.begin(scaling)
+        engine, param_groups = self.all[0].engine, self.all[0].optimizer.param_groups
+        is_plain = given is None and not known and self._modes == [ALONE]
+        if is_plain and engine.replay is not None and engine.replay.run(param_groups, engine.conclude):
+            assert engine.last is not None
+            return [engine.last]
+        steps = self.begin(known)
         if given is None and self._plain:  # a plain optimizer's hook may set or clear `.grad`
             given = {id(param): param.grad for param in self.params() if param.grad is not None}
 
         def update_plain_ones() -> None:
             records = [engine.store.progress for engine in self._engines]
-            for managed, own in zip(self.all, replays, strict=True):
+            for managed, own in zip(self.all, steps, strict=True):
                 if not managed.is_fused and (factor := own.read_factor()) is not None:
                     plain.update(managed.optimizer, managed.param_list().params, given or {}, factor)
             if not all(map(is_, records, (engine.store.progress for engine in self._engines))):
                 raise RuntimeError("a plain optimizer's hook has loaded a checkpoint in the middle of the step")
 
-        engine.run(replays, given, update_plain_ones if self._plain else None)
-        return engine.finish(replays)
+        step.run(steps, given, update_plain_ones if self._plain else None)
+        results = conclude(steps)
+        if is_plain:
+            engine.offer_replay(param_groups)
+        return results
 
     def announce(self, wait: bool = False) -> None:
-        engine.announce(self._engines, wait)
+        announce(self._engines, wait)
 
 
 def _managed(optimizer: object) -> ManagedOptimizer:

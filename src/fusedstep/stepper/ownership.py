@@ -52,7 +52,7 @@ class Ownership:
         if is_doubtful and not self._has_warned and not all(map(_is_zero, found.values())):
             self._has_warned = True
             self._warn(
-                "strays",
+                "outside gradients",
                 "the Stepper found gradients in .grad that it did not make, and counts them. If they are another "
                 "loss's, call zero_grad() first. If they are meant to count, make them from stepper.scale(loss).",
             )

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fusedstep.diagnose import suspects
-from fusedstep.engine.result import NO_TROUBLE, Report, diagnose, first_reason
+from fusedstep.engine.result import NO_TROUBLE, Result, diagnose, first_reason
 from fusedstep.report import LazyReport, StepReport
 from fusedstep.stepper.window import Window
 from fusedstep.util import devices
@@ -29,7 +29,7 @@ class Reporter:
         self._unlogged: list[StepReport] = []
         self._clock = time.perf_counter()
 
-    def add(self, parts: Mapping[Hashable, Report], window: Window) -> None:
+    def add(self, parts: Mapping[Hashable, Result], window: Window) -> None:
         found = window.loss_sum if window.joined is None else window.joined.loss_totals
         totals = devices.Readback(found.reshape(-1)) if isinstance(found, torch.Tensor) else found
         now = time.perf_counter()
@@ -41,11 +41,13 @@ class Reporter:
             loss, weight = [*figures, own_weight][:2]  # only a window over all ranks has its weight on the device
             return float(loss / weight) if weight else None
 
-        peers = dict(zip(parts, map(weakref.ref, parts.values()), strict=True))
+        self._is_known = True
         for part in parts.values():
-            part.read_loss, part.peers = read_loss, peers
+            self._is_known &= part.is_known
+            part.read_loss = read_loss
+            if len(parts) > 1:
+                part.peers = {key: weakref.ref(peer) for key, peer in parts.items()}
         self.last = LazyReport(lambda: _summarise(parts, read_loss(), seconds, extras))
-        self._is_known = all(part.is_known for part in parts.values())
         if self.loggers:
             self._unlogged.append(self.last)
 
@@ -59,9 +61,9 @@ class Reporter:
 
 
 def _summarise(
-    parts: Mapping[Hashable, Report], loss: float | None, seconds: float, extras: dict[str, Any]
+    parts: Mapping[Hashable, Result], loss: float | None, seconds: float, extras: dict[str, Any]
 ) -> StepReport:
-    reports = {key: part.write() for key, part in parts.items()}
+    reports = {key: part.report() for key, part in parts.items()}
     own: Sequence[StepReport] = list(reports.values())
     unique = suspects.namer(report.parameters for report in own)
     is_troubled = any(part.is_troubled for part in parts.values())
@@ -72,7 +74,7 @@ def _summarise(
         applied=reason is None,
         reason=reason,
         step=max(report.step for report in own),
-        grad_norm=own[0].grad_norm if len(own) == 1 else math.hypot(*(part.l2_norm for part in parts.values())),
+        grad_norm=own[0].grad_norm if len(own) == 1 else math.hypot(*(part.verdict.l2_norm for part in parts.values())),
         clip_factor=min(factors, default=None),
         lr=tuple(rate for report in own for rate in report.lr),
         loss_scale=own[0].loss_scale,

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from fusedstep.compiler.formats import floats
-from fusedstep.engine.result import Report
+from fusedstep.engine.result import Result
 from fusedstep.loss_scale import LossScale, ScaleState
 from fusedstep.util import checks, devices
 
@@ -24,14 +23,14 @@ class Scaler:
             self._policy, self.state = choice, ScaleState(choice.init)
         elif choice is not None and not self.is_automatic:
             self._fixed = checks.number("loss_scale", choice, above=True)
-        self._unseen: Sequence[Report] = ()  # a step whose verdict the host does not have yet
+        self._unseen: Sequence[Result] = ()  # a step whose verdict the host does not have yet
         self._on_device: torch.Tensor | None = None
 
     def notice(self, has_half: bool) -> None:
         """For an automatic scale, between windows. A model may be cast after the Stepper was made."""
-        if not has_half:
+        if not has_half and self.state is not None:
             self.restore(None)
-        elif self.state is None:
+        elif has_half and self.state is None:
             self.state = ScaleState(LossScale.init)
 
     def restore(self, state: ScaleState | None) -> None:
@@ -41,13 +40,14 @@ class Scaler:
 
     def value(self) -> float | None:
         """Waits for the last step's verdict."""
-        reports, self._unseen, self._on_device = self._unseen, (), None
-        for report in reports:
-            report.book()
-        if self.state is None or self._policy is None:
+        if self.state is None:
             return self._fixed
-        reasons = {report.reason for report in reports}
-        if any(report.overflowed for report in reports):
+        results, self._unseen, self._on_device = self._unseen, (), None
+        for result in results:
+            result.commit()
+        assert self._policy is not None
+        reasons = {result.reason for result in results}
+        if any(result.overflowed for result in results):
             self.state = self.state.after_overflow(self._policy)
         elif None in reasons:
             self.state = self.state.after_update(self._policy)
@@ -60,18 +60,15 @@ class Scaler:
         scale = self.value() if self._on_device is None else devices.move(self._on_device.float(), loss.device)
         return loss if scale is None else loss.to(floats.arithmetic(loss.dtype)) * scale
 
-    def follow(self, reports: Sequence[Report]) -> None:
+    def follow(self, results: Sequence[Result]) -> None:
         if self.state is None or self._policy is None:
             return
-        self._unseen = reports
-        if all(report.is_known for report in reports):
+        self._unseen = results
+        if all(result.is_known for result in results):
             return
-        flags = [verdict.flags for report in reports for verdict in report.verdicts]
-        device = next(flag.device for flag in flags if flag is not None)
-        known = (
-            devices.upload(np.array(v.head[:2]), device) for report in reports for v in report.verdicts if v.is_known
-        )
-        applied, overflowed = torch.stack([*(flag.to(device) for flag in flags if flag is not None), *known]).any(0)
+        flags = [flags for result in results for flags in result.flags]
+        device = next((each.device for each in flags if not each.is_cpu), devices.CPU)
+        applied, overflowed = torch.stack([devices.move(each, device) for each in flags]).any(0)
         scale = torch.full((), self.state.scale, dtype=torch.float64, device=device)
         scale = scale.masked_fill(applied, self.state.after_update(self._policy).scale)
         self._on_device = scale.masked_fill(overflowed, self.state.after_overflow(self._policy).scale)

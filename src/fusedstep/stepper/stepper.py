@@ -12,11 +12,12 @@ from typing import Any, Literal
 import torch
 
 from fusedstep.clip import GlobalNorm
-from fusedstep.compat import internals, old_pickles
-from fusedstep.engine import cuda_graphs, engine
-from fusedstep.engine.engine import Given, Scaling
+from fusedstep.compat import internals, modes, old_pickles
+from fusedstep.engine import cuda_graphs
+from fusedstep.engine.engine import conclude
 from fusedstep.engine.gradients import read_pairs
-from fusedstep.engine.result import Report
+from fusedstep.engine.result import Result
+from fusedstep.engine.step import Given, KnownInputs
 from fusedstep.loss_scale import LossScale, ScaleState
 from fusedstep.parallel import ddp, fsdp, ranks
 from fusedstep.report import StepReport
@@ -30,6 +31,7 @@ from fusedstep.stepper.window import Window
 from fusedstep.util import checks
 from fusedstep.util.signals import Uninterrupted
 
+_AS_IT_IS = contextlib.nullcontext()
 _dtype = attrgetter("dtype")
 _CLOSED = "the last backward closed the window: call step() first, or raise `accumulate`"
 _STEPPING = "the Stepper is in the middle of a step: a plain optimizer's hook cannot use it, so do that after step()"
@@ -128,7 +130,7 @@ class Stepper:
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor = 1) -> None:
         """Adds a micro-batch to the window. One of weight 0 adds nothing, whatever its loss."""
         with self._lock:
-            weight = self._admit(weight)
+            weight = self._make_room(weight)
             _check_loss(loss, weight)
             across = self._replicas if self._replicas and self._replicas.sends_in_backward() else None
             if across and self._accumulator.window.weight:
@@ -136,7 +138,7 @@ class Stepper:
             if self._replicas and self._replicas.mend():
                 raise RuntimeError("an earlier backward raised, and FSDP2 had not recovered: compute the loss again")
             has_outside_gradients = self._accumulator.ownership.meet(drops_foreign=True)
-            with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
+            with _AS_IT_IS if torch.is_grad_enabled() else torch.enable_grad():
                 scaled = self._scaler.apply(loss)
                 if self._in_backward:
                     self._optimizers.as_step(lambda: self._update_in_backward(scaled, loss, weight))
@@ -153,7 +155,7 @@ class Stepper:
     ) -> StepReport | None:
         """`optimize` for gradients made by hand from `scale(loss)`, as `(gradient, parameter)` pairs."""
         with self._lock:
-            weight, window = self._admit(weight), self._accumulator.window
+            weight, window = self._make_room(weight), self._accumulator.window
             if self._replicas and self._replicas.name == "FSDP2":
                 raise ValueError(
                     "apply_gradients does not work with an FSDP2 model, whose gradients come from backward"
@@ -193,7 +195,7 @@ class Stepper:
     def state_dict(self) -> dict[str, Any]:
         """The optimizers, the loss scale and a half-filled window."""
         with self._lock:
-            self._admit(1)
+            self._make_room(1)
             return saving.save(
                 self._optimizers, self._scaler, self._accumulator.window, self._accumulator.sums.totals, self._replicas
             )
@@ -210,7 +212,7 @@ class Stepper:
 
     def __getstate__(self) -> dict[str, Any]:
         """It names no internal class, so that any later release can open it."""
-        self._admit(1)
+        self._make_room(1)
         self._scaler.value()
         optimizer_set, scale, window = self._optimizers.by_key, self._scaler.state, self._accumulator.window
         arguments: dict[str, Any] = {
@@ -245,7 +247,7 @@ class Stepper:
 
     def _open(self, window: Window, totals: Mapping[int, torch.Tensor] = {}) -> None:
         self._accumulator.open(window, totals)
-        self._done: list[Report] | None = None  # set once a backward has made the updates itself
+        self._done: list[Result] | None = None  # set once a backward has made the updates itself
         self._steps_at_once = False
 
     def _look(self) -> None:
@@ -266,9 +268,10 @@ class Stepper:
             return f"with accumulate=1, {self._replicas.name} sends each backward's gradients at once"
         return None
 
-    def _admit(self, weight: float | torch.Tensor) -> float:
+    def _make_room(self, weight: float | torch.Tensor) -> float:
         """Makes room for another micro-batch."""
         cuda_graphs.refuse_stepper()
+        modes.refuse_fake("a Stepper")
         weight, engine = checks.number("weight", weight), self._optimizers.all[0].engine
         if self._is_stepping:
             raise RuntimeError(_STEPPING)
@@ -288,17 +291,17 @@ class Stepper:
 
     def _update_in_backward(self, scaled: torch.Tensor, loss: torch.Tensor, weight: float) -> None:
         self._check_mode()
-        replays = self._optimizers.begin(self._scaling(1.0 if weight else 0.0))
+        steps = self._optimizers.begin(self._known_inputs(1.0 if weight else 0.0))
         try:
             if weight:
-                self._accumulator.ownership.during(lambda: backward_mode.run(scaled, self._optimizers.all, replays))
+                self._accumulator.ownership.during(lambda: backward_mode.run(scaled, self._optimizers.all, steps))
         except BaseException:
             self._accumulator.drop_failed_backward()
-            if any(own.report.verdicts for own in replays):
-                self._scaler.follow(engine.finish(replays))
+            if any(own.results for own in steps):
+                self._scaler.follow(conclude(steps))
             raise
         self._accumulator.window.add(loss, weight)
-        self._done = engine.finish(replays)
+        self._done = conclude(steps)
 
     # Closing it
 
@@ -308,10 +311,16 @@ class Stepper:
         self._notice_dtypes()
         self._accumulator.gather(alone)
 
-    def _scaling(self, divisor: float) -> Scaling:
+    def _known_inputs(self, divisor: float) -> KnownInputs:
+        known: dict[str, float | torch.Tensor] = {} if divisor in (0, 1) else {"divisor": divisor}
         joined = self._accumulator.window.joined
-        has_weight = joined.share > 0 if joined else None if divisor else False
-        return Scaling(self._scaler.value(), divisor or 1.0, None, has_weight, self._clip)
+        if joined or not divisor:
+            known["has_weight"] = joined.share > 0 if joined else False
+        if (scale := self._scaler.value()) is not None:
+            known["loss_scale"] = scale
+        if self._clip is not None:
+            known["joint_limit"] = self._clip
+        return known
 
     def _step(self, source: tuple[Given, float] | None = None) -> StepReport:
         def close() -> None:
@@ -319,11 +328,11 @@ class Stepper:
             given, divisor = source or ((None, 1.0) if self._done else self._accumulator.source())
             self._is_stepping = True
             try:
-                reports = self._done or self._optimizers.step(given, self._scaling(divisor))
+                results = self._done or self._optimizers.step(given, self._known_inputs(divisor))
             finally:
                 self._is_stepping = False
-            self._scaler.follow(reports)
-            self._reporter.add(dict(zip(self._optimizers.by_key, reports, strict=True)), self._accumulator.window)
+            self._scaler.follow(results)
+            self._reporter.add(dict(zip(self._optimizers.by_key, results, strict=True)), self._accumulator.window)
             if given is None:
                 self._accumulator.clear_gradients()
             self._open(Window())

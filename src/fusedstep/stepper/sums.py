@@ -6,7 +6,6 @@ fp16. Gradients are taken away from autograd after each backward, as it would su
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from operator import is_
 
@@ -14,12 +13,14 @@ import numpy as np
 import torch
 
 from fusedstep.backends import choice
-from fusedstep.backends.base import Backend, Launch, Operand
-from fusedstep.compiler import passes
+from fusedstep.backends.base import Operand
+from fusedstep.compiler import fields, passes
 from fusedstep.compiler.formats import floats
-from fusedstep.compiler.programs import GRADIENT, Program
-from fusedstep.engine.buffers import Board
+from fusedstep.compiler.programs import GRADIENT
+from fusedstep.engine.batches import BatchSet, Binder
+from fusedstep.engine.buffers import Buffers, FieldBuffer
 from fusedstep.engine.guards import scan
+from fusedstep.engine.plan import Plan
 from fusedstep.parallel import shards
 from fusedstep.util import devices, overlap
 
@@ -54,7 +55,7 @@ class Sums:
                 }
                 addition = self._addition = _Addition(self._backend, buffers, gradients)
         addition.run(gradients, weight, self.totals)
-        self.totals |= addition.buffers | others
+        self.totals |= addition.sums | others
 
     def _buffer(self, key: int, gradient: torch.Tensor) -> torch.Tensor | None:
         """None if no pass can add this gradient."""
@@ -88,55 +89,62 @@ def _sum(total: torch.Tensor | None, gradient: torch.Tensor, weight: float) -> t
 
 
 class _Addition:
-    """The launches that add gradients like these to their buffers."""
+    """The plan that adds gradients like these to their buffers."""
 
-    def __init__(self, backend: str, buffers: dict[int, torch.Tensor], gradients: Mapping[int, torch.Tensor]) -> None:
-        self.buffers, self._keys = buffers, list(buffers)
-        given = [gradients[key] for key in buffers]
+    def __init__(self, backend: str, sums: dict[int, torch.Tensor], gradients: Mapping[int, torch.Tensor]) -> None:
+        self.sums = sums
+        self._keys = list(sums)
+        given = [gradients[key] for key in sums]
+        local = shards.all_local(given)
         self._placings = list(map(shards.placing, given)) if any(map(shards.is_distributed, given)) else []
-        self._board = Board(len(given), devices.for_verdict(shards.local(gradient).device for gradient in given))
-        self._inputs = self._board.buffer((), [GRADIENT, "present", "weight", "adds"])
-        self._inputs.columns["present"][:] = 1
-        self._addresses = self._inputs.columns[GRADIENT].view(np.int64)
-        self._addresses[: len(given)] = [shards.local(gradient).data_ptr() for gradient in given]
-        self._locator = scan.Locator(
-            shards.all_local(given), self._addresses, np.arange(len(given)), overlap.Ranges([])
-        )
+        count, device = max(len(given), 1), devices.for_verdict(gradient.device for gradient in local)
+        inputs = FieldBuffer((), fields.SUM_COLUMNS, count, device)
+        self._buffers = Buffers(inputs, FieldBuffer((), (), count, device), count)
+        inputs.columns["present"].fill(1)
+        addresses = inputs.columns[GRADIENT].view(np.int64)
+        addresses[: len(given)] = [gradient.data_ptr() for gradient in local]
+        self._locator = scan.Locator(scan.looks(local) or b"", addresses, range(len(given)), overlap.Ranges([]))
 
-        batches: dict[tuple[Program, torch.device, bool], list[Operand]] = defaultdict(list)
-        for index, (buffer, gradient) in enumerate(zip(buffers.values(), given, strict=True)):
+        self._operands = _SumOperands()
+        batches = BatchSet(Binder(backend, self._buffers, self._operands.live))
+        for index, (buffer, gradient) in enumerate(zip(sums.values(), given, strict=True)):
             total, gradient = shards.real(buffer), shards.real(gradient)
-            program = passes.accumulate(gradient.dtype, total.dtype)
+            rounds = passes.accumulate(gradient.dtype, total.dtype)
             operand = Operand.of(index, 1, total.numel(), {passes.SUM: total})
-            batches[program, total.device, choice.takes(program, operand, gradient, False)].append(operand)
-        self._launches: list[Launch] = []
-        self._unbound: list[tuple[Backend, Program, list[Operand], torch.device]] = []
-        for (program, device, on_kernels), operands in batches.items():
-            chosen = choice.choose(backend if on_kernels else "torch", program, device)
-            if chosen.by_address:
-                self._launches += chosen.bind(program, operands, self._board.field, device)
-            else:
-                self._unbound.append((chosen, program, operands, device))
+            self._operands.sums.append((self._keys[index], operand))
+            on_kernels = all(choice.takes(each.program, operand, gradient, False) for each in rounds if each.program)
+            batches.find(rounds, total.device, on_kernels).add(f"gradient {index}", operand)
+        additions = [item for batch in batches for item in batch.passes(-1, "add to the sums")]
+        self.plan = Plan([*self._buffers.upload(), *additions])
 
     def takes(self, gradients: Mapping[int, torch.Tensor], totals: Mapping[int, torch.Tensor]) -> bool:
-        """Whether its launches can add these gradients. It then has their addresses."""
+        """Whether its plan can add these gradients. It then has their addresses."""
         if list(gradients) != self._keys or not self._locator.locate(shards.all_local(list(gradients.values()))):
             return False
         placings = map(shards.placing, gradients.values()) if self._placings else ()
-        buffers = self.buffers.values()
-        return list(placings) == self._placings and all(map(is_, map(totals.get, self._keys, buffers), buffers))
+        sums = self.sums.values()
+        return list(placings) == self._placings and all(map(is_, map(totals.get, self._keys, sums), sums))
 
     def run(self, gradients: Mapping[int, torch.Tensor], weight: float, started: Collection[int]) -> None:
-        columns = self._inputs.columns
+        columns = self._buffers.inputs.columns
         columns["adds"][: len(self._keys)] = list(map(started.__contains__, self._keys))
         columns["weight"].fill(weight)
-        self._inputs.send()
-        for launch in self._launches:
-            launch()
-        for backend, program, operands, device in self._unbound:
-            operands = [
-                o._replace(arrays=o.arrays | {GRADIENT: shards.real(gradients[self._keys[o.param_index]])})
-                for o in operands
-            ]
-            for launch in backend.bind(program, operands, self._board.field, device):
-                launch()
+        self._operands.gradients = gradients
+        try:
+            self.plan.run()
+        finally:
+            self._operands.gradients = {}
+
+
+class _SumOperands:
+    """For the passes that are bound anew each time."""
+
+    def __init__(self) -> None:
+        self.sums: list[tuple[int, Operand]] = []  # each with its parameter's `id`
+        self.gradients: Mapping[int, torch.Tensor] = {}
+
+    def live(self, indices: Mapping[int, object], whole: bool) -> list[Operand]:
+        return [
+            operand._replace(arrays=operand.arrays | {GRADIENT: shards.real(self.gradients[key])})
+            for key, operand in map(self.sums.__getitem__, indices)
+        ]

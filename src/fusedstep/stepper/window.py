@@ -28,9 +28,16 @@ class Window:
     def has_only_pairs(self) -> bool:
         return not self.loss_weight and (self.has_pairs or self.weight > 0)
 
+    def copy(self) -> Window:
+        """`dataclasses.replace`, in a fraction of its time."""
+        twin = object.__new__(Window)
+        twin.__dict__ = self.__dict__.copy()
+        return twin
+
     def add(self, loss: torch.Tensor | None, weight: float) -> None:
         if loss is not None and weight:
-            loss = shards.whole(loss)
+            if type(loss) is not torch.Tensor:
+                loss = shards.whole(loss)
             if devices.is_host(loss.device) and isinstance(self.loss_sum, float):
                 self.loss_sum += loss.item() * weight
             else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
 from types import SimpleNamespace
 
 import numpy as np
@@ -91,9 +90,10 @@ def span(tensor: torch.Tensor) -> tuple[int, int]:
 class Ranges:
     """The memory that a step writes, and the null address. Its quick tests can raise a false alarm."""
 
-    def __init__(self, spans: Sequence[tuple[int, int]]) -> None:
-        table = np.fromiter(chain((-1, 1), *spans), np.int64).reshape(-1, 2)
-        self.starts, ends = table[table[:, 0].argsort()].T.copy()
+    def __init__(self, spans: Sequence[tuple[int, int]] | Sequence[int]) -> None:
+        """`spans` are starts and ends, in pairs or in turn."""
+        table = np.concatenate([(-1, 1), np.array(spans, np.int64).ravel()]).reshape(-1, 2)
+        self.starts, ends = table[table[:, 0].argsort(kind="stable")].T.copy()
         self.reach = np.maximum.accumulate(ends)
 
     def may_overlap_each_other(self) -> bool:

@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,7 +13,7 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 
-from fusedstep.backends.numba import pass_ir, scalar_ir, threads
+from fusedstep.backends.numba import pass_ir, scalar_ir
 from fusedstep.compiler.programs import Program, ScalarProgram
 
 
@@ -31,17 +30,14 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """A module of functions that each take one pointer."""
+class NativeModule:
+    """Machine code, loaded into this process."""
 
     engine: llvm.ExecutionEngine
 
     @cache  # noqa: B019 (kernels are kept for good)
     def address(self, name: str) -> int:
         return int(self.engine.get_function_address(name))
-
-    def function(self, name: str) -> Callable[[object], None]:
-        return threads.Function(self.address(name))
 
 
 @cache
@@ -59,13 +55,13 @@ def target() -> Target:
 
 
 @cache
-def kernel(program: Program | ScalarProgram) -> Kernel:
+def kernel(program: Program | ScalarProgram) -> NativeModule:
     triple = target().triple
     return load(pass_ir.module(program, triple) if isinstance(program, Program) else scalar_ir.module(program, triple))
 
 
 @cache
-def load(text: str) -> Kernel:
+def load(text: str) -> NativeModule:
     host = target()
     name = hashlib.sha256(f"{llvmlite.__version__} {host} {text}".encode()).hexdigest()
     machine, context = machine_for(host), llvm.create_context()
@@ -76,7 +72,7 @@ def load(text: str) -> Kernel:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return Kernel(engine)
+    return NativeModule(engine)
 
 
 def machine_for(target: Target) -> llvm.TargetMachine:

@@ -1,4 +1,4 @@
-"""Prints a scalar program as LLVM IR: `void run(int64 *table)`, for the table that `base.cell_table` makes."""
+"""Prints a scalar program as LLVM IR: `void run(int64 *table)`, for the table that `base.CellTable` makes."""
 
 from __future__ import annotations
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 
 from fusedstep.compat import internals
-from fusedstep.compiler.programs import GRADIENT, Array, Program, Total
+from fusedstep.compiler.programs import GRADIENT, Array, Program
 from fusedstep.util import devices
 
 _SOUND = 1e-12, 1e12  # a largest element in this range keeps a sum of squares within fp32's
@@ -25,27 +24,13 @@ def totals(program: Program, gradients: Sequence[torch.Tensor], home: torch.devi
         return None
     results = []
     for total in program.totals.values():
-        result = peaks if total.kind == "max" else squares * _factor(total)
+        result = peaks if total.kind == "max" else squares * total.plain_factor
         is_narrow = total.value.type == "f32"
         results.append(result.masked_fill(result > torch.finfo(torch.float32).max, math.inf) if is_narrow else result)
     return results
 
 
-@cache
 def measures(program: Program) -> bool:
     """Whether all it does is to take an fp32 gradient's largest size, and sums of its squares."""
     is_alone = program.arrays == {GRADIENT: Array(torch.float32)} and not program.stores
-    return is_alone and all(map(_factor, program.totals.values()))
-
-
-def _factor(total: Total) -> float:
-    """The total over the gradient's largest size, or over the sum of its squares. 0 if it is neither."""
-    x, factor = total.value, 1.0
-    if total.kind == "sum":
-        if x.op != "mul" or x.args[0] is not x.args[1]:
-            return 0
-        x = x.args[0]
-        if x.op == "mul" and x.args[1].op == "constant":
-            x, factor = x.args[0], x.args[1].detail ** 2
-        x = x.args[0] if x.op == "cast" else x
-    return factor if x.op == "abs" and x.args[0].op == "load" else 0
+    return is_alone and all(total.plain_factor for total in program.totals.values())

@@ -10,14 +10,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
 
 from fusedstep.backends.base import Fields, Operand
 from fusedstep.backends.torch import in_place, norms
-from fusedstep.backends.torch.interpreter import DTYPES, compute
+from fusedstep.backends.torch.interpreter import DTYPES, Tape, compute
 from fusedstep.compat import internals
 from fusedstep.compiler.programs import GRADIENT, Array, Program
 from fusedstep.compiler.values import BLOCK, Level, Value
@@ -242,28 +242,31 @@ def _packs(program: Program, operands: Sequence[Operand], device: torch.device) 
         yield _Pack(pieces, device)
 
 
+@cache
+def _tape(program: Program) -> Tape:
+    results = [*program.stores.values(), *(total.value for total in program.totals.values())]
+    return Tape(results, lambda node: node in program.loads or node in program.scalars)
+
+
 def _compute_all(program: Program, pack: _Pack, uniforms: dict[Value, torch.Tensor]) -> dict[Value, torch.Tensor]:
-    """What the program stores and totals. Everything else is freed after its last use."""
-    kept = {*program.stores.values(), *(total.value for total in program.totals.values())}
-    last_use = {arg: node for node in program.body for arg in node.args if arg not in kept}
-    known: dict[Value, torch.Tensor] = {}
-    for node in program.body:
+    """What the program stores and totals."""
+
+    def read(node: Value) -> torch.Tensor:
         if (name := program.loads.get(node)) is not None:
-            known[node] = pack.load(name, program.arrays[name]).to(DTYPES[node.type])
-        elif node in uniforms:
-            known[node] = pack.scalar(uniforms[node])
-        elif node.op == "constant":
-            known[node] = torch.full((), node.detail, dtype=DTYPES[node.type], device=pack.device)
-        elif node.op in ("index", "valid"):
-            known[node] = pack.lanes(node.op)
-        elif node.op == "ramp":
-            known[node] = pack.lanes("index") * node.detail + known[node.args[0]]
-        else:
-            known[node] = compute(node, *(known[arg] for arg in node.args))
-        for arg in node.args:
-            if last_use.get(arg) is node:
-                known.pop(arg, None)
-    return known
+            return pack.load(name, program.arrays[name]).to(DTYPES[node.type])
+        if node in uniforms:
+            return pack.scalar(uniforms[node])
+        if node.op == "constant":
+            return torch.full((), node.detail, dtype=DTYPES[node.type], device=pack.device)
+        return pack.lanes(node.op)
+
+    def operate(node: Value, *operands: torch.Tensor) -> torch.Tensor:
+        if node.op == "ramp":
+            ramp: torch.Tensor = pack.lanes("index") * node.detail + operands[0]
+            return ramp
+        return compute(node, *operands)
+
+    return _tape(program).run(read, operate)
 
 
 def _fold(values: torch.Tensor, kind: str, lengths: Sequence[int] | np.ndarray) -> torch.Tensor:

@@ -1,14 +1,14 @@
-"""The back end itself. Its launches hold their tensors, so a plan binds them anew at each step."""
+"""The back end itself. Its calls hold their tensors, so a plan binds them anew at each step."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 
-import numpy as np
 import torch
 
-from fusedstep.backends.base import Fields, Launch, Operand
+from fusedstep.backends.base import Binding, Fields, Operand
+from fusedstep.backends.items import Item, TorchCall
 from fusedstep.backends.torch import packs, vectors
 from fusedstep.compiler.programs import Program, Round, ScalarProgram
 from fusedstep.util import devices
@@ -25,15 +25,22 @@ class TorchBackend:
     def compile(self, program: Program | ScalarProgram, device: torch.device) -> None:
         """There is nothing to compile."""
 
-    def bind(self, program: Program, operands: Sequence[Operand], fields: Fields, device: torch.device) -> list[Launch]:
-        return [partial(packs.run, program, operands, fields, self._device or device)]
+    def bind(self, program: Program | ScalarProgram, fields: Fields, device: torch.device) -> Binding:
+        if isinstance(program, Program):
+            return _OperandList(partial(packs.run, program, fields=fields, device=self._device or device))
+        return _OperandList(partial(vectors.run, program, fields=fields))
 
-    def bind_scalars(
-        self, program: ScalarProgram, indices: np.ndarray, operands: Sequence[Operand], fields: Fields
-    ) -> Launch:
-        return partial(
-            vectors.run, program, devices.upload(indices, fields(program.fields[0]).device), operands, fields
-        )
+
+class _OperandList:
+    def __init__(self, run: Callable[[Sequence[Operand]], None]) -> None:
+        self._run = run
+        self._operands: list[Operand] = []
+
+    def add(self, operands: Sequence[Operand]) -> None:
+        self._operands += operands
+
+    def items(self, name: str) -> list[Item]:
+        return [TorchCall(name, partial(self._run, tuple(self._operands)))]
 
 
 def run_once(
@@ -49,7 +56,7 @@ def run_once(
         assert each.program is not None
         if each.scalars:
             cells = operand._replace(arrays={name: operand.arrays[name].cpu() for name in each.scalars.cells})
-            vectors.run(each.scalars, torch.zeros(1, dtype=torch.int64, device=devices.CPU), [cells], fields)
+            vectors.run(each.scalars, [cells], fields)
         if each.rows:
             vectors.run_rows(each.rows, each.program, operand, fields)
         used = [operand.arrays[name].device for name in each.program.arrays]

@@ -1,4 +1,4 @@
-"""Runs scalar programs and row programs as operations on vectors.
+"""Runs scalar programs and row programs as operations on vectors, in float64.
 
 On the host these are NumPy's, which are quicker to call than torch's and round alike for any number of threads.
 """
@@ -14,6 +14,7 @@ import torch
 
 from fusedstep.backends.base import Fields, Operand
 from fusedstep.backends.torch import interpreter
+from fusedstep.backends.torch.interpreter import Tape
 from fusedstep.compat import internals
 from fusedstep.compiler.formats.weights import WEIGHT
 from fusedstep.compiler.programs import GRADIENT, Program, RowProgram, ScalarProgram
@@ -21,25 +22,25 @@ from fusedstep.compiler.values import Level, Value
 from fusedstep.util import devices
 
 
-def run(program: ScalarProgram, indices: torch.Tensor, operands: Sequence[Operand], fields: Fields) -> None:
-    device, near = indices.device, _near(indices.device)
+def run(program: ScalarProgram, operands: Sequence[Operand], fields: Fields) -> None:
+    device = fields(program.fields[0]).device
+    near = _near(device)
+    indices = devices.upload(np.array([operand.param_index for operand in operands], np.int64), device)
     cells = {name: [operand.arrays[name].view(()) for operand in operands] for name in program.cells}
     old = {name: torch.stack(tensors).double() for name, tensors in cells.items()}
 
     def read(node: Value) -> Any:
-        if node.op == "cell":
-            return near(old[node.detail])
-        if node not in program.reads:
-            return None
-        return near(fields(program.reads[node]))[0 if node.level is Level.STEP else near(indices)]
+        if node in program.reads:
+            return near(fields(program.reads[node]))[0 if node.level is Level.STEP else near(indices)]
+        return near(old[node.detail])
 
-    known = evaluator(read, device)
+    known = _evaluate(_scalar_tape(program), read, device)
     for name, value in program.singles.items():
-        fields(name)[0].copy_(known(value))
+        fields(name)[0].copy_(known[value])
     for name, value in program.columns.items():
-        fields(name).index_copy_(0, indices, known(value).expand(len(indices)))
+        fields(name).index_copy_(0, indices, known[value].expand(len(indices)))
     for name, value in program.new_cells.items():
-        new = known(value).expand(len(indices))
+        new = known[value].expand(len(indices))
         if program.gate is not None:
             new = new.where(fields(program.gate).index_select(0, indices) != 0, old[name])
         internals.copy_all(cells[name], new.to(program.cells[name]).unbind())
@@ -58,20 +59,50 @@ def run_rows(program: RowProgram, then: Program, operand: Operand, fields: Field
         if node in program.scalars:
             scalar = near(fields(program.scalars[node]))[operand.param_index]
             return scalar != 0 if node.type == "bool" else scalar
-        if node.op not in ("load", "touched"):
-            return None
         rows = old[node.detail] if node.op == "load" else _touched(operand.arrays[GRADIENT])
         return near(devices.move(rows, home).double())
 
-    known = evaluator(read, home)
+    known = _evaluate(_row_tape(program), read, home)
     for name, value in program.results.items():
-        rows = devices.move(known(value).to(then.arrays[name].dtype), device).expand(operand.rows).contiguous()
-        operand.arrays[name], operand.addresses[name] = rows, rows.data_ptr()
+        rows = devices.move(known[value].to(then.arrays[name].dtype), device).expand(operand.rows).contiguous()
+        operand.arrays[name] = rows
+        operand.addresses[name] = rows.data_ptr()
     for name, value in program.stores.items():
-        new = devices.move(known(value).to(old[name].dtype), device)
+        new = devices.move(known[value].to(old[name].dtype), device)
         if not (devices.is_host(home) and gate):
             new = new.where(devices.move(devices.tensor(gate != 0), device), old[name])
-        state[name].copy_(new) if index is None else state[name].index_copy_(0, index, new)
+        if index is None:
+            state[name].copy_(new)
+        else:
+            state[name].index_copy_(0, index, new)
+
+
+def number(value: Value) -> float:
+    """An expression of constants, worked out."""
+    return float(_evaluate(Tape([value], lambda node: False), lambda node: None, devices.CPU)[value])
+
+
+@functools.cache
+def _scalar_tape(program: ScalarProgram) -> Tape:
+    written = [*program.singles.values(), *program.columns.values(), *program.new_cells.values()]
+    return Tape(written, program.reads.__contains__)
+
+
+@functools.cache
+def _row_tape(program: RowProgram) -> Tape:
+    return Tape([*program.results.values(), *program.stores.values()], program.scalars.__contains__)
+
+
+def _evaluate(tape: Tape, read: Callable[[Value], Any], device: torch.device) -> dict[Value, torch.Tensor]:
+    """`read` gives the inputs that are no constants."""
+    is_host = devices.is_host(device)
+
+    def read_any(node: Value) -> Any:
+        return _constant(node, None if is_host else device) if node.op == "constant" else read(node)
+
+    with np.errstate(all="ignore"):  # the side of a `where` that is not taken may divide by zero
+        known = tape.run(read_any, interpreter.compute_on_host if is_host else interpreter.compute)
+    return {node: devices.tensor(x) for node, x in known.items()}
 
 
 def _near(device: torch.device) -> Callable[[torch.Tensor], Any]:
@@ -85,43 +116,6 @@ def _touched(gradient: torch.Tensor) -> torch.Tensor:
     if not gradient.numel():
         return gradient.new_ones(len(gradient))
     return (gradient.amax(within) != 0) | (gradient.amin(within) != 0) if within else gradient != 0
-
-
-def evaluator(read: Callable[[Value], Any], device: torch.device) -> Callable[[Value], torch.Tensor]:
-    """What computes nodes, in float64 and each once. `read` gives those that come from outside."""
-    return _Evaluator(read, device).tensor
-
-
-class _Evaluator:
-    def __init__(self, read: Callable[[Value], Any], device: torch.device) -> None:
-        self._read, self._device = read, None if devices.is_host(device) else device
-        self._compute: Any = interpreter.compute_on_host if self._device is None else interpreter.compute
-        self._known: dict[Value, Any] = {}
-
-    def tensor(self, node: Value) -> torch.Tensor:
-        with np.errstate(all="ignore"):  # the side of a `where` that is not taken may divide by zero
-            return devices.tensor(self._value(node))
-
-    def _value(self, node: Value) -> Any:
-        if (known := self._known.get(node)) is not None:
-            return known
-        if node.op == "constant":
-            return _constant(node, self._device)
-        if (given := self._read(node)) is not None:
-            known = given
-        elif node.op == "across":
-            known = getattr(self._value(node.args[0]), node.detail)()
-        elif node.op == "where" and self._device is None and not (condition := self._value(node.args[0])).ndim:
-            known = self._value(node.args[1 if condition else 2])
-        else:
-            known = self._compute(node, *map(self._value, node.args))
-        self._known[node] = known
-        return known
-
-
-def number(value: Value) -> float:
-    """An expression of constants, worked out."""
-    return float(evaluator(lambda node: None, devices.CPU)(value))
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Prints a scalar program as a Triton kernel of one instance, for the table that `base.cell_table` makes."""
+"""Prints a scalar program as a Triton kernel of one instance, for the table that `base.CellTable` makes."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
-"""Launches one Triton kernel over all operands."""
+"""Compiles Triton kernels, and binds each to all of its operands."""
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from fusedstep.backends import base
-from fusedstep.backends.base import Fields, Launch, Operand
+from fusedstep.backends.base import Binding, CellTable, Fields, Operand
+from fusedstep.backends.items import Copy, Item, Kernel
 from fusedstep.backends.triton import needs, pass_source
+from fusedstep.backends.triton.driver import GpuLaunch, TritonLauncher
 from fusedstep.compiler.programs import Program, ScalarProgram
 from fusedstep.util import devices
 
@@ -53,55 +55,78 @@ class TritonBackend:
                 options = self._build.fitted_options(self._is_nvidia, lambda each: int(built(each).n_spills))
                 self._loaded[id(kernel), device] = built(options)
 
-    def bind(self, program: Program, operands: Sequence[Operand], fields: Fields, device: torch.device) -> list[Launch]:
-        chunks = [-(-o.rows * o.blocks_a_row // pass_source.CHUNK_BLOCKS) for o in operands]
-        bounds = np.cumsum([0, *chunks]).tolist()
-        records = [
-            [o.param_index, first, end, o.rows, o.columns, *(o.addresses[name] for name in program.held_arrays)]
-            for o, first, end in zip(operands, bounds, bounds[1:], strict=False)
-        ]
-        own = {name: fields(name) for name in program.fields}
+    def bind(self, program: Program | ScalarProgram, fields: Fields, device: torch.device) -> Binding:
+        kernel = self._ready(self._build.kernel(program), device)
+        if isinstance(program, ScalarProgram):
+            return _GpuScalars(program, fields, device, kernel)
+        fold = self._ready(self._build.fold(program), device) if program.totals else None
+        return _GpuPass(program, fields, device, kernel, fold)
+
+    def _ready(self, kernel: Any, device: torch.device) -> Any:
+        """The compiled kernel itself, which Triton would look up anew at each launch."""
+        return self._loaded[id(kernel), device] if device.type == "cuda" else kernel
+
+
+class _GpuScalars(CellTable):
+    def __init__(self, program: ScalarProgram, fields: Fields, device: torch.device, kernel: Any) -> None:
+        super().__init__(program, fields)
+        self._device = device
+        self._kernel = kernel
+
+    def items(self, name: str) -> list[Item]:
+        table = devices.upload(np.array(self.table(), np.int64), self._device)
+        return [Kernel(name, TritonLauncher(self._device), (GpuLaunch(self._kernel, 1, (table,)),))]
+
+
+class _GpuPass:
+    """The records that `pass_source` describes."""
+
+    def __init__(self, program: Program, fields: Fields, device: torch.device, kernel: Any, fold: Any) -> None:
+        self._program = program
+        self._device = device
+        self._kernel = kernel
+        self._fold = fold
+        self._table = array("q")
+        self._owners = array("i")  # the operand of each chunk
+        self._count = 0
+        self._fields = {name: fields(name) for name in program.fields}
         # A kernel reaches the memory of its own device only, so fields that lie elsewhere are copied there and back.
-        near = {name: torch.empty_like(f, device=device) for name, f in own.items() if f.device != device}
-        owners = devices.upload(np.repeat(np.arange(len(operands), dtype=np.int32), chunks), device)
-        table = devices.upload(np.array(records, np.int64), device)
-        addresses = devices.upload(np.array([field.data_ptr() for field in (own | near).values()], np.int64), device)
-        partials = torch.empty(max(len(owners) * len(program.totals), 1), dtype=torch.float64, device=device)
+        self._near = {
+            name: torch.empty_like(field, device=device)
+            for name, field in self._fields.items()
+            if field.device != device
+        }
+        addresses = [field.data_ptr() for field in (self._fields | self._near).values()]
+        self._addresses = devices.upload(np.array(addresses, np.int64), device)
 
-        launches: list[Launch] = [partial(_copy, own[name], field) for name, field in near.items()]
+    def add(self, operands: Sequence[Operand]) -> None:
+        for operand in operands:
+            first = len(self._owners)
+            chunks = -(-operand.rows * operand.blocks_a_row // pass_source.CHUNK_BLOCKS)
+            self._owners += array("i", [self._count]) * chunks
+            self._table.extend((operand.param_index, first, first + chunks, operand.rows, operand.columns))
+            self._table.extend(map(operand.addresses.__getitem__, self._program.held_arrays))
+            self._count += 1
+
+    def items(self, name: str) -> list[Item]:
+        device, totals = self._device, self._program.totals
+        owners = devices.upload(np.array(self._owners, np.int32), device)
+        table = devices.upload(np.array(self._table, np.int64), device)
+        partials = torch.empty(max(len(owners) * len(totals), 1), dtype=torch.float64, device=device)
+        launches = []
         if len(owners):
-            launches += [self._launch(self._build.kernel(program), len(owners), owners, table, addresses, partials)]
-        if program.totals:
-            launches += [self._launch(self._build.fold(program), len(table), table, addresses, partials)]
-        return launches + [partial(own[name].copy_, near[name]) for name in near.keys() & program.totals.keys()]
+            launches.append(GpuLaunch(self._kernel, len(owners), (owners, table, self._addresses, partials)))
+        if totals:
+            launches.append(GpuLaunch(self._fold, self._count, (table, self._addresses, partials)))
 
-    def bind_scalars(
-        self, program: ScalarProgram, indices: np.ndarray, operands: Sequence[Operand], fields: Fields
-    ) -> Launch:
-        table = devices.upload(base.cell_table(program, indices, operands, fields), fields(program.fields[0]).device)
-        return self._launch(self._build.kernel(program), 1, table)
-
-    def _launch(self, kernel: Any, instances: int, *arguments: torch.Tensor) -> Launch:
-        """Of the compiled kernel itself. Triton would look it up anew each time, which takes longer than the launch."""
-        device = arguments[0].device
-        if device.type != "cuda":
-            return partial(_interpret, partial(kernel[(instances,)], *arguments, **self._build.options(False)))
-        run, index = self._loaded[id(kernel), device][instances, 1, 1], device.index
-
-        def launch() -> None:
-            if torch.cuda.current_device() == index:
-                run(*arguments)
-            else:
-                with torch.cuda.device(index):
-                    run(*arguments)
-
-        return launch
+        items: list[Item] = []
+        for key, near in self._near.items():
+            items.append(Copy(f"{key} to {device}", partial(_copy, self._fields[key], near)))
+        items.append(Kernel(name, TritonLauncher(device), tuple(launches)))
+        for key in self._near.keys() & totals.keys():
+            items.append(Copy(f"{key} from {device}", partial(self._fields[key].copy_, self._near[key])))
+        return items
 
 
 def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
     target.copy_(devices.move(source, target.device))
-
-
-def _interpret(launch: Launch) -> None:
-    with np.errstate(all="ignore"):  # Triton's interpreter computes with NumPy
-        launch()

@@ -11,7 +11,7 @@ import torch
 
 from fusedstep.compiler.formats import floats
 from fusedstep.compiler.formats.noise import top
-from fusedstep.compiler.programs import Array
+from fusedstep.compiler.programs import Array, StoredMoment
 from fusedstep.compiler.trace import Trace
 from fusedstep.compiler.values import Value, block_max, cast, clamp, from_bits, maximum, minimum, to_bits, where
 
@@ -60,6 +60,7 @@ class Float(MomentFormat):
     def store(self, trace: Trace, x: Value, noise: Value) -> None:
         # A decaying moment would end on a subnormal number for good, and those are slow on many CPUs. A signed
         # moment drops to zero instead. A divisor must not, so it stays just above them.
+        trace.mark_moment(self.key, StoredMoment(x, self.kind is Kind.SIGNED))
         tiny = torch.finfo(self.dtype).tiny
         x = where(abs(x) < tiny, 0, x) if self.kind is Kind.SIGNED else maximum(where(x > 0, 2 * tiny, 0), x)
         if self.dtype is torch.bfloat16:

@@ -114,7 +114,7 @@ class Stochastic(WeightFormat):
 
 
 @dataclass(frozen=True)
-class Split(Stochastic):
+class Bf16Split(Stochastic):
     """A bf16 weight with the other 16 bits of its fp32 master. The remainder is signed, so ties round away from 0."""
 
     def arrays(self) -> dict[str, Array]:
@@ -167,7 +167,7 @@ class Compact(Stochastic):
 def choose(dtype: torch.dtype, mode: str) -> WeightFormat:
     if dtype.itemsize > 2:
         return WeightFormat(dtype)
-    exact = Split if dtype is torch.bfloat16 else HalfCopy
+    exact = Bf16Split if dtype is torch.bfloat16 else HalfCopy
     return {"exact": exact, "compact": Compact, "stochastic": Stochastic}[mode](dtype)
 
 

@@ -1,5 +1,6 @@
 ; The native loops of scan.py, in LLVM IR. Each symbol that begins with `fusedstep.` is bound when they are loaded.
-; `scan` returns a 64-bit hash of the tensors' looks, or 0. With no job, their addresses are part of the hash.
+; `scan` writes a 64-bit hash of each tensor's look, or 0 where it cannot tell, and returns whether it could for all.
+; With no job, a tensor's address is part of its hash.
 ; A Python object has its class at byte 8, and a tensor its handle at byte 16: `internals.c_functions` checks both.
 
 %Job = type { ptr, ptr, ptr, ptr, i64 }
@@ -12,9 +13,8 @@ define internal i64 @mix(i64 %hash, i64 %word) {
   ret i64 %d
 }
 
-; The handle of the list's item, or null unless its class is torch's own.
-define internal ptr @plain(ptr %list, i64 %k) {
-  %object = call ptr @fusedstep.PyList_GetItem(ptr %list, i64 %k)
+; Whether the object is a tensor of torch's own class.
+define internal i1 @is_plain(ptr %object) {
   %class.at = getelementptr ptr, ptr %object, i64 1
   %class = load ptr, ptr %class.at
   %is_tensor = icmp eq ptr %class, @fusedstep.Tensor
@@ -22,6 +22,13 @@ define internal ptr @plain(ptr %list, i64 %k) {
   %is_updated = icmp eq ptr %class, @fusedstep.Updated
   %is_weight = or i1 %is_parameter, %is_updated
   %is_plain = or i1 %is_tensor, %is_weight
+  ret i1 %is_plain
+}
+
+; The handle of the list's item, or null unless it is such a tensor.
+define internal ptr @plain(ptr %list, i64 %k) {
+  %object = call ptr @fusedstep.PyList_GetItem(ptr %list, i64 %k)
+  %is_plain = call i1 @is_plain(ptr %object)
   %handle = getelementptr i8, ptr %object, i64 16
   %found = select i1 %is_plain, ptr %handle, ptr null
   ret ptr %found
@@ -75,7 +82,7 @@ done:
   ret void
 }
 
-define i64 @bump(ptr %list, ptr %unused) {
+define i64 @bump(ptr %list) {
 entry:
   %count = call i64 @fusedstep.PyList_Size(ptr %list)
   br label %next
@@ -98,7 +105,30 @@ unknown:
   ret i64 0
 }
 
-define i64 @scan(ptr %list, ptr %job) {
+define i64 @scan(ptr %list, ptr %hashes, ptr %job) {
+entry:
+  %count = call i64 @fusedstep.PyList_Size(ptr %list)
+  %strided = call i32 @fusedstep.layout_strided()
+  br label %next
+next:
+  %k = phi i64 [0, %entry], [%k.next, %open]
+  %knows_all = phi i64 [1, %entry], [%knows_all.next, %open]
+  %more = icmp slt i64 %k, %count
+  br i1 %more, label %open, label %done
+open:
+  call void @fetch_ahead(ptr %list, i64 %k, i64 %count)
+  %hash = call i64 @describe(ptr %list, i64 %k, ptr %job, i32 %strided)
+  %hash.at = getelementptr i64, ptr %hashes, i64 %k
+  store i64 %hash, ptr %hash.at
+  %knows_all.next = and i64 %knows_all, %hash
+  %k.next = add i64 %k, 1
+  br label %next
+done:
+  ret i64 %knows_all
+}
+
+; The hash of the list's item, which is odd, or 0.
+define internal i64 @describe(ptr %list, i64 %k, ptr %job, i32 %strided) {
 entry:
   %small = alloca [4 x i32]
   %dtype.at = getelementptr i32, ptr %small, i64 1
@@ -110,16 +140,6 @@ entry:
   %address.at = alloca i64
   %offset.at = alloca i64
   %bytes.at = alloca i64
-  %count = call i64 @fusedstep.PyList_Size(ptr %list)
-  %strided = call i32 @fusedstep.layout_strided()
-  br label %next
-next:
-  %k = phi i64 [0, %entry], [%k.next, %close]
-  %hash = phi i64 [%count, %entry], [%hash.next, %close]
-  %more = icmp slt i64 %k, %count
-  br i1 %more, label %open, label %done
-open:
-  call void @fetch_ahead(ptr %list, i64 %k, i64 %count)
   %t = call ptr @handle(ptr %list, i64 %k)
   %is_other = icmp eq ptr %t, null
   br i1 %is_other, label %unknown, label %check_layout
@@ -158,7 +178,7 @@ describe:
   %device_and_index = load i64, ptr %device.at, align 4
   %twice_dim = shl i64 %dim, 1
   %dim_and_lazy = or i64 %twice_dim, %lazy
-  %h1 = call i64 @mix(i64 %hash, i64 %layout_and_dtype)
+  %h1 = call i64 @mix(i64 1, i64 %layout_and_dtype)
   %h2 = call i64 @mix(i64 %h1, i64 %device_and_index)
   %h3 = call i64 @mix(i64 %h2, i64 %dim_and_lazy)
   br label %dimension
@@ -207,6 +227,9 @@ include:
 note:
   %fields = load %Job, ptr %job
   %addresses = extractvalue %Job %fields, 0
+  %wants_look_only = icmp eq ptr %addresses, null
+  br i1 %wants_look_only, label %close, label %write
+write:
   %indices = extractvalue %Job %fields, 1
   %starts = extractvalue %Job %fields, 2
   %reaches = extractvalue %Job %fields, 3
@@ -219,8 +242,8 @@ note:
   %end = add i64 %address, %extent
   br i1 %is_empty, label %close, label %search
 search: ; for the last range that starts before the tensor's end
-  %low = phi i64 [0, %note], [%low.next, %halve]
-  %left = phi i64 [%ranges, %note], [%left.next, %halve]
+  %low = phi i64 [0, %write], [%low.next, %halve]
+  %left = phi i64 [%ranges, %write], [%left.next, %halve]
   %is_open = icmp sgt i64 %left, 1
   br i1 %is_open, label %halve, label %compare
 halve:
@@ -238,10 +261,7 @@ compare:
   %may_overlap = icmp sgt i64 %reach, %address
   br i1 %may_overlap, label %unknown, label %close
 close:
-  %hash.next = phi i64 [%with_address, %include], [%h, %note], [%h, %compare]
-  %k.next = add i64 %k, 1
-  br label %next
-done:
+  %hash = phi i64 [%with_address, %include], [%h, %note], [%h, %write], [%h, %compare]
   %nonzero = or i64 %hash, 1
   ret i64 %nonzero
 unknown:

@@ -5,6 +5,8 @@ They are timed as people use them: `optimizer.state` has been read, and one of t
 
 from __future__ import annotations
 
+import random
+import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -32,14 +34,15 @@ Problem = tuple[list[Any], Callable[[], object]]
 
 
 def cases(setup: Setup) -> Iterator[Case]:
-    yield Case("an MLP of width 64, clipped", _MEMORY, partial(_step, setup, _mlp, 2.5, 40))
-    yield Case("the same, unclipped", _MEMORY, partial(_step, setup, _mlp, 1.2, 40, clips=False))
+    yield Case("an MLP of width 64, clipped", _MEMORY, partial(_step, setup, _mlp, 4, 40))
+    yield Case("the same, unclipped", _MEMORY, partial(_step, setup, _mlp, 2, 40, clips=False))
     yield Case("its whole iteration, under a Stepper", _MEMORY, partial(_iteration, setup))
     yield Case("1,000 tensors of 32x32", _MEMORY, partial(_step, setup, partial(_tensors, 1000, False), 5, 5))
     yield Case("300 groups of one tensor", _MEMORY, partial(_step, setup, partial(_tensors, 300, True), 4, 5))
     rows, touched = (1000, 32) if setup.quick else (1_000_000, 4096)
     name = f"sparse Adam, {touched:,} of {rows:,} x {_COLUMNS}"
     yield Case(name, 26 * rows * _COLUMNS, partial(_sparse, setup, rows, touched))
+    yield Case("the first 50 steps of 200 experts, 8 at a time", _MEMORY, partial(_experts, setup))
     yield Case("the demo's model", _MEMORY, partial(_step, setup, _demo, 2, 5))
 
 
@@ -127,7 +130,30 @@ def _iteration(setup: Setup) -> Findings:
         return Contender(name, lambda: None, lambda: (iterate(), reschedule()))
 
     own = enter("fusedstep", optimizer, lambda: stepper.optimize(my_loss()))
-    yield from _race(own, enter("torch, clip_grad_norm_ + fused", peer, with_torch), 40, setup, 1.2)
+    yield from _race(own, enter("torch, clip_grad_norm_ + fused", peer, with_torch), 40, setup, 1.3)
+
+
+def _experts(setup: Setup) -> Findings:
+    """Nearly every step has tensors with their first gradient. Each round has new optimizers, and times their steps."""
+    count, steps = (20, 5) if setup.quick else (200, 50)
+    draw = random.Random(0)
+    turns = [draw.sample(range(count), 8) for _ in range(steps)]
+    with torch.random.fork_rng([]):
+        experts = [nn.Linear(_WIDTH, _WIDTH).to(setup.device) for _ in range(count)]
+    params = [param for expert in experts for param in expert.parameters()]
+    x = torch.ones(_BATCH, _WIDTH, device=setup.device)
+
+    def seconds(make: Callable[[list[nn.Parameter]], torch.optim.Optimizer]) -> float:
+        optimizer, total = make(params), 0.0
+        for chosen in turns:
+            optimizer.zero_grad()
+            torch.stack([experts[k](x).square().mean() for k in chosen]).sum().backward()
+            total += setup.clock(optimizer.step)
+        return total
+
+    rounds = [(seconds(fusedstep.AdamW), seconds(torch.optim.AdamW)) for _ in range(1 + setup.repeats)]
+    own, peer = map(statistics.median, zip(*rounds[1:], strict=True))  # the first round compiles
+    yield speed_up("torch, default", own, peer, setup.target(0.5))
 
 
 def _sparse(setup: Setup, rows: int, touched: int) -> Findings:

@@ -14,8 +14,8 @@ from torch import nn
 from fusedstep.compiler.formats import floats
 from fusedstep.optimizer import engine_of
 from fusedstep.options import GroupOptions
+from fusedstep.sizing import scratch
 from fusedstep.spec import from_spec
-from fusedstep.state import scratch
 from fusedstep.state.layout import Layout, block_rows
 from fusedstep.util import checks, pretrained
 

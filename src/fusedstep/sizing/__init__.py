@@ -1,0 +1,1 @@
+"""Says beforehand how much memory training will take."""
