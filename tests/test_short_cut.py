@@ -28,6 +28,29 @@ def steady(**options):
     return optimizer, params
 
 
+def test_a_group_may_be_popped():
+    params = [parameter(4) for _ in range(3)]
+    optimizer = fs.SGD([{"params": [param]} for param in params], lr=0.1)
+    for _ in range(4):
+        step_with(optimizer, gradients_for(params))
+    optimizer.param_groups.pop()
+    before = clones(params)
+    optimizer.step()
+    assert [torch.equal(*pair) for pair in zip(params, before, strict=True)] == [False, False, True]
+
+
+def test_it_comes_back_as_soon_after_each_evaluation():
+    optimizer, params = steady(ema=0.9)
+    for _ in range(6):
+        for _ in range(20):
+            step_with(optimizer, gradients_for(params))
+        with optimizer.averaged():
+            assert optimizer._engine.replay is None
+        for _ in range(2):
+            step_with(optimizer, gradients_for(params))
+        assert optimizer._engine.replay is not None
+
+
 def set_to(owner, name, value):
     setattr(owner, name, value)
 
@@ -197,7 +220,7 @@ def test_a_signal_handler_at_any_instruction_sees_a_whole_step_or_none(handler):
     }
     previous, endings = signal.signal(signal.SIGUSR1, lambda *_: actions[handler]()), []
     try:
-        for moment in range(1, instructions, 7):
+        for moment in range(1, instructions):
             optimizer, weight = begin()
             try:
                 with_signal_at(moment, optimizer.step)

@@ -175,6 +175,28 @@ def a_matrix_function_raises_on_its_owner():
     assert optimizer.report.step == optimizer.state[params[1]]["step"] == 2
 
 
+def one_rank_records_anew():
+    def model():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(4)))
+
+    shared, alone = model(), model()
+    wrapped = torch.nn.parallel.DistributedDataParallel(shared, find_unused_parameters=True)
+    many = fs.Stepper(fs.Muon(shared.parameters(), lr=0.1, ns_dtype="float64"), model=wrapped)
+    one = fs.Stepper(fs.Muon(alone.parameters(), lr=0.1, ns_dtype="float64"))
+    for k in range(6):
+        shared[0].requires_grad_(k < 2), alone[0].requires_grad_(k < 2)
+        for param in shared.parameters() if k == 4 and dist.get_rank() == 0 else ():
+            param.data = param.data.clone()
+        x = torch.randn(16, 8)
+        many.optimize(wrapped(x).square().mean()), one.optimize(alone(x).square().mean())
+    torch.testing.assert_close(list(shared.parameters()), list(alone.parameters()))
+
+
+def test_owners_agree_when_a_matrix_is_frozen_and_one_rank_moves_its_weights():
+    on_ranks(2, one_rank_records_anew)
+
+
 def test_collectives_follow_the_plan_and_not_one_ranks_gradients():
     on_ranks(2, ranks_that_differ)
 

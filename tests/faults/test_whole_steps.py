@@ -80,6 +80,32 @@ def test_a_hook_that_moves_a_matrix_keeps_its_rules_early_results():
     assert run(moves=True) == run(moves=False)
 
 
+def test_a_hook_may_move_a_gradient(backend, device):
+    ours, theirs, kept = Parameter(torch.zeros(256, device=device)), Parameter(torch.zeros(256, device=device)), []
+
+    def move(*_):
+        ours.grad.data = ours.grad.data.clone()
+        kept.append(torch.full((256,), 777.0, device=device))  # in the memory that was freed
+
+    plain = torch.optim.SGD([theirs], lr=1.0)
+    plain.register_step_post_hook(move)
+    stepper = fs.Stepper([fs.SGD([ours], lr=1.0, backend=backend), plain])
+    for _ in range(2):
+        stepper.optimize((ours * 2).sum() + theirs.sum())
+    assert ours.tolist() == [-4] * 256
+
+
+def test_an_edit_of_prodigys_estimate_outlasts_a_hook_that_moves_a_weight():
+    a, b, c = (parameter(4) for _ in range(3))
+    optimizer, plain = fs.Prodigy([{"params": [a]}, {"params": [b]}]), torch.optim.SGD([c], lr=0.1)
+    plain.register_step_post_hook(lambda *_: setattr(a, "data", a.data.clone()))
+    stepper = fs.Stepper([optimizer, plain])
+    stepper.optimize((a + b + c).sum())
+    optimizer.param_groups[0].update(d=0.5, d_max=0.5)
+    stepper.optimize((a + b + c).sum())
+    assert [group["d"] for group in optimizer.param_groups] == [0.5, 0.5]
+
+
 def trained_prodigy():
     weight = Parameter(torch.zeros(8))
     optimizer = fs.Prodigy([weight])

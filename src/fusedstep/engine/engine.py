@@ -55,6 +55,8 @@ class Engine:
     @property
     def report(self) -> StepReport | None:
         self._follow_graphs()
+        if self.replay is not None and self.store.pending:  # a signal handler has raised just after its native call
+            self.store.settle()
         if self._report is None and self.last is not None:
             self._report = LazyReport(self.last.report)
         return self._report
@@ -102,6 +104,8 @@ class Engine:
 
     def _drop_replay(self) -> None:
         if self.replay is not None:
+            if self.replay.has_paid_off:
+                self._steady_steps = 0
             self.replay.cancel()
             self.replay = None
 
@@ -138,8 +142,9 @@ class Engine:
             result.commit()
         else:
             self.store.pending.append(result.commit)
-        if self.planner is not None and self.planner.is_on_gpu:
-            recorder = self.planner.recorder
+        planner = self.planner  # in the short cut, a signal handler may drop it at any moment
+        if planner is not None and planner.is_on_gpu:
+            recorder = planner.recorder
             # The host reads offloaded state with no wait of its own, so a look at the store waits for the update.
             for device in recorder.offloading:
                 self.store.pending.append(torch.cuda.current_stream(device).record_event().synchronize)

@@ -142,9 +142,8 @@ class _BucketInStep:
 
     def _transform(self, function: MatrixFunction, tensors: list[tuple[int, torch.Tensor]]) -> None:
         result = self._buffers.result
-        if (
-            self._buffers.is_host
-        ):  # so it can leave out what the step will not use; "norm" tells of all ranks' gradients
+        # The host can leave out what the step will not use. "norm" tells of all ranks' gradients.
+        if self._buffers.is_host:
             is_applied = self._buffers.field("applied").item()
             gate = result.columns["norm"] >= 0 if self._bucket.is_sharded else result.columns["go"]
             tensors = [(index, tensor) for index, tensor in tensors if is_applied and gate[index]]

@@ -97,7 +97,7 @@ class Planner:
         guards, recorder = self._guards, self.recorder
         if guards.may_be_stale and self._has_stale_tensors(state):
             return False
-        if recorder.shares_matrices and not recorder.follows_trainable():
+        if recorder.shares_matrices and not recorder.follows_trainable(gradients.present):
             return False
         written = guards.check(state, gradients)
         if written is None:
@@ -179,8 +179,11 @@ class Planner:
             steady.check_disjoint([new.get(index) or self.checked[index] for index in found], entries)
 
         joining = list(new.values())
-        if not (can_extend and self.recorder.follows_trainable() and all(map(self.recorder.expects, joining))):
+        can_extend = can_extend and self.recorder.follows_trainable(gradients.present)
+        if not (can_extend and all(map(self.recorder.expects, joining))):
             joining = [tensor for _, tensor in sorted((self.checked | new).items())]
+            if self._replicas or not self._param_list.is_plain:  # so that a frozen matrix has no owner
+                joining = [tensor for tensor in joining if tensor.param.requires_grad or tensor.index in found]
             self.checked = {}
             self._start_afresh(joining)
         self.checked.update((tensor.index, tensor) for tensor in joining)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, or_
 from typing import NamedTuple
 
 import numpy as np
@@ -114,14 +114,20 @@ class Recorder:
             (MatrixWork(bucket, self.buffers, self.tensors), BatchSet(self._binder)) for bucket in laid_out
         ]
         self._bucket_of = {member.param_index: pair for pair in self._buckets for member in pair[0].bucket.members}
-        self.shares_matrices = any(bucket.group is not None for bucket in laid_out)
-        self._trainable = [*map(_requires_grad, params)]
+        has_other_ranks = bool(groups.replicas) or not self._param_list.is_plain
+        self.shares_matrices = has_other_ranks and any(outline.needs.matrices for outline in self._outlines)
+        self._trainable = [param.requires_grad or index in trained for index, param in enumerate(params)]
 
     # Adding tensors
 
-    def follows_trainable(self) -> bool:
-        """Whether the owners of matrices are still laid out from the parameters that are trainable."""
-        return not self.shares_matrices or [*map(_requires_grad, self._param_list.params)] == self._trainable
+    def follows_trainable(self, present: list[bool]) -> bool:
+        """Whether the owners of matrices are still laid out from the parameters that are trainable or have a gradient.
+
+        The layout must not depend on earlier steps, as one rank alone may have to record its plan anew.
+        """
+        if not self.shares_matrices:
+            return True
+        return [*map(or_, map(_requires_grad, self._param_list.params), present)] == self._trainable
 
     def expects(self, tensor: CheckedTensor) -> bool:
         """Whether the tensor can be added. If not, it has changed since this recorder was made."""

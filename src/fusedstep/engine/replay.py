@@ -110,13 +110,20 @@ class Replay:
         ]
         self._kept = room, locator, kernels, [*param_groups], values, items, keys, [*store.state]
 
+    @property
+    def has_paid_off(self) -> bool:
+        """Whether it has saved more time than it took to make."""
+        return bool(self._job.last_run > 16)
+
     def cancel(self) -> None:
         """For good, and even if a signal handler does so in the middle of `run`."""
         self._job.hash = _NO_HASH
 
     def run(self, param_groups: list[dict[str, Any]], conclude: Callable[[Result], None]) -> bool:
         """Takes the step, and gives `conclude` its result. False if anything has changed, and then it does nothing."""
-        if param_groups is not self._groups or torch.get_num_threads() != self._threads:
+        if param_groups is not self._groups or len(param_groups) != len(self._context.options):
+            return False
+        if torch.get_num_threads() != self._threads:
             return False
         store, job, context = self._store, self._job, self._context
         state, record = store.state, store.progress

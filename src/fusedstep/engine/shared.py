@@ -44,6 +44,8 @@ class SharedNumbers:
             shown = [*map(methodcaller("get", key), self.groups)]
             if key not in self._values or shown.count(self._values[key]) < len(shown):
                 self._values[key] = checks.number(key, self._edited(key, start), low=-math.inf)
+                for group in self._shown_in:  # or, at a second read, those that were not edited would seem to be
+                    group[key] = self._values[key]
             buffers.inputs.columns[f"old.{key}"][0] = self._values[key]
 
     def _edited(self, key: str, start: float) -> object:

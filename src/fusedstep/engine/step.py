@@ -106,11 +106,14 @@ class OptimizerStep:
     def follow_moves(self, given: Given) -> Callable[[], None]:
         """After users' code has run at the last meeting. Returns the rest of the step, for the tensors as they are."""
         recorder, plan, present = self.recorder, self.plan, self._present
+        inputs = recorder.buffers.inputs.host.tobytes()
         if self._mode.updates:
             self.prepare(given)
         if self._present != present:
             raise RuntimeError("a hook of another optimizer has set or cleared gradients in the middle of the step")
         if self.plan is plan:
+            if recorder.buffers.inputs.host.tobytes() != inputs:  # a gradient has another address
+                Plan(recorder.buffers.upload()).run()
             return lambda: plan.run(len(plan.meetings))
         return self.recorder.resumed_from(recorder).run
 

@@ -118,10 +118,12 @@ class Accumulator:
         joined = across.join(window.tally(), self.params, [param.requires_grad for param in self.params])
         share = joined.share * weight
         try:
-            for gradient in (
-                across.peek(self.params).values() if has_outside_gradients else ()
-            ):  # they join this micro-batch
-                gradient.detach().mul_(devices.move(share, gradient.device)) if weight else gradient.detach().zero_()
+            outside = across.peek(self.params) if has_outside_gradients else {}
+            for gradient in outside.values():  # they join this micro-batch
+                if weight:
+                    gradient.detach().mul_(devices.move(share, gradient.device))
+                else:
+                    gradient.detach().zero_()
             scaled = scaled * devices.move(share, scaled.device)
             window.joined = across.backward_and_send(scaled, lambda root: self._differentiate(root, weight), joined)
             self.window = window
