@@ -229,8 +229,9 @@ def test_scaling_compares_the_cost_of_a_tensor():
 
 
 def test_the_shares_of_an_iteration_add_up():
-    passes, share, peer_share, whole, inside = measured("iteration")
-    assert inside.value == pytest.approx(100 * (inside.seconds / inside.peer_seconds - 1))
+    passes, share, peer_share, whole, *modes = measured("iteration")
+    assert [mode.value for mode in modes] == pytest.approx([100 * (m.seconds / m.peer_seconds - 1) for m in modes])
+    assert len(modes) == 4
     assert whole.seconds == pytest.approx(passes.value + share.seconds)
     assert share.value == pytest.approx(100 * share.seconds / whole.seconds)
     assert peer_share.value == pytest.approx(100 * peer_share.peer_seconds / whole.peer_seconds)

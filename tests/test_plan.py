@@ -44,7 +44,7 @@ def test_only_what_needs_the_host_is_a_host_call():
 def test_accumulation_is_a_plan_too():
     stepper = fs.Stepper(fs.SGD([weight := parameter(3)]), accumulate=2)
     stepper.optimize(weight.sum())
-    plan = stepper._accumulator.sums._addition.plan
+    plan = stepper._accumulator.sums._additions.popitem()[1].plan
     assert [(type(item), item.name) for item in plan.items] == [(Kernel, "add to the sums: gradient 0")]
     assert not any(isinstance(item, HostCall) for item in plan.items)
 

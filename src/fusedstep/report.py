@@ -12,7 +12,7 @@ import torch
 
 from fusedstep.diagnose.metrics import portable_scalars, scalars
 
-Reason: TypeAlias = Literal["nonfinite", "spike", "no gradients"]
+Reason: TypeAlias = Literal["nonfinite", "spike", "no gradients", "failed backward"]
 
 
 class DivergedError(RuntimeError):
@@ -59,6 +59,7 @@ class StepReport:
     # After a skip. A plain default would be a class attribute, which a lazy report would show for its own.
     suspects: tuple[str, ...] = field(default_factory=tuple)  # tensors' names, the likeliest cause first
     cause: str = field(default_factory=str)  # the reason and the first suspects, in a few words
+    dropped: tuple[int, ...] = field(default_factory=tuple)  # the micro-batches that `drop_nonfinite` left out, from 0
 
     def metrics(self, *, portable: bool = False) -> dict[str, float]:
         """The report's numbers as trackers take them: a flat dict of floats, in which an infinity is NaN.
@@ -69,7 +70,7 @@ class StepReport:
         return {key: value if math.isfinite(value) else math.nan for key, value in figures.items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"suspects": (), "cause": ""} | state)  # the first release saved neither
+        vars(self).update({"suspects": (), "cause": "", "dropped": ()} | state)  # earlier releases lack them
 
 
 class LazyReport(StepReport):

@@ -223,8 +223,12 @@ def refusals():
 
     ddp, sharded = DistributedDataParallel(network()), shard(network())
     for model, name in [(ddp, "DDP"), (sharded, "FSDP2")]:
-        with pytest.raises(ValueError, match=name):
-            fs.Stepper(fs.SGD(model.parameters()), model=model, in_backward=True)
+        options = {"in_backward": True, "sum_format": "bf16", "offload_sums": True, "drop_nonfinite": True}
+        for option, value in options.items():
+            with pytest.raises(ValueError, match=f"{option}.* does not work with {name}"):
+                fs.Stepper(fs.SGD(model.parameters()), model=model, **{option: value})
+            with pytest.raises(ValueError, match=f"{option}.* does not work with several ranks"):
+                fs.Stepper(fs.SGD(model.parameters()), **{option: value})
     with pytest.raises(ValueError, match="DDP"):
         fs.Stepper(fs.SGD(ddp.parameters()), in_backward=True)
     with pytest.warns(RuntimeWarning, match="model="):

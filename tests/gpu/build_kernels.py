@@ -59,6 +59,8 @@ def kernels():
         program = measure(dtype, sum_type(GPU, dtype), p)[-1].program
         yield f"measure {dtype} {p}", build.kernel(program), pass_source.SIGNATURE
     yield "accumulate", build.kernel(accumulate(BF16, F32)[0].program), pass_source.SIGNATURE
+    for dtype in (BF16, torch.int8):
+        yield f"accumulate in {dtype}", build.kernel(accumulate(BF16, dtype)[0].program), pass_source.SIGNATURE
     yield "fold", build.fold(measure(F32, sum_type(GPU, F32), 2)[0].program), pass_source.FOLD_SIGNATURE
     [verdict], _ = decide(Policy(fs.clip.GlobalNorm, 2, False, False, False, False, False))
     yield "scalars of the verdict", build.kernel(verdict), scalar_source.SIGNATURE

@@ -18,7 +18,8 @@ def test_every_rule_and_format_compiles_to_vector_code_without_spills_atomics_or
         assert not code["atomics"], name
         if not name.startswith(("fold", "scalars")):
             assert code["loads"], name
-            assert code["stores"] or name.startswith("measure"), name
+            # A thread's codes make less than the 16 bytes of a wide store.
+            assert code["stores"] or name.startswith(("measure", "accumulate in torch.int8")), name
             assert target == "gfx942" or bool(code["fp64 in loops"]) == ("float64" in name), name
 
 

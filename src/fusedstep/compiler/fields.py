@@ -41,13 +41,23 @@ INPUT_COLUMNS = (
 )
 """The columns that the host sends with each step, besides a "rule.<option>" for each float option of the rule."""
 
+
+class SumInputs(NamedTuple):
+    """The singles of the plan that adds a micro-batch's gradients to a Stepper's sums. They choose its noise."""
+
+    seed_high: float
+    seed_low: float
+    step: float
+
+
 SUM_COLUMNS = (
     GRADIENT,
     "present",
     "weight",  # of the micro-batch
     "adds",  # 0 where the sum starts afresh
+    "stream",  # of noise
 )
-"""The inputs of the plan that adds a micro-batch's gradients to a Stepper's sums."""
+"""The columns of that plan."""
 
 
 class Constants(NamedTuple):

@@ -13,7 +13,7 @@ from functools import cache
 
 import torch
 
-from fusedstep.compiler.formats import floats, noise
+from fusedstep.compiler.formats import floats, noise, sum_formats
 from fusedstep.compiler.formats.moments import Float, MomentFormat
 from fusedstep.compiler.formats.weights import WEIGHT, WeightFormat
 from fusedstep.compiler.programs import GRADIENT, Program, Round, ScalarProgram
@@ -56,7 +56,7 @@ def measure(gradient: torch.dtype, sums: Type, p: float, is_quick: bool = True) 
     sums again, of the gradient over a "unit" near its peak.
     """
     trace = Trace("present")
-    size = abs(floats.load(trace, GRADIENT, gradient))
+    size = abs(sum_formats.load(trace, GRADIENT, gradient))
     trace.write_total("peak", "max", size, plain_factor=1)
     size = cast(size, sums)
     trace.write_total("squares", "sum", size * size, plain_factor=1)
@@ -71,7 +71,7 @@ def measure(gradient: torch.dtype, sums: Type, p: float, is_quick: bool = True) 
         return trace.finish() + _rescaled("extreme", gradient, sums, p)
     [only] = trace.finish()
     assert only.program is not None
-    if is_quick and sums == "f64" and p != 1:
+    if is_quick and sums == "f64" and p != 1 and gradient.is_floating_point:
         only = dataclasses.replace(only, program=dataclasses.replace(only.program, quick=_quick_measure(gradient)))
     return [only]
 
@@ -96,7 +96,7 @@ def measured(name: str, p: float) -> Value:
 
 def _rescaled(gate: str, gradient: torch.dtype, sums: Type, p: float) -> list[Round]:
     trace = Trace(gate)
-    size = cast(abs(floats.load(trace, GRADIENT, gradient)), sums)
+    size = cast(abs(sum_formats.load(trace, GRADIENT, gradient)), sums)
     bound = 1e300 if sums == "f64" else 1e30
     unit = clamp(like(size, column("peak")), 1 / bound, bound)
     size = size * (1 / unit)
@@ -221,7 +221,7 @@ def _new_weight(rule: Rule, w: Value, g: Value, state: State, step: Step) -> Val
 
 
 def _true_gradient(trace: Trace, recipe: Recipe, type: Type) -> Value:
-    g = floats.load(trace, GRADIENT, recipe.gradient)
+    g = sum_formats.load(trace, GRADIENT, recipe.gradient)
     g = cast(g, "f64" if "f64" in (g.type, type) else "f32")
     # Clipping a huge gradient takes a factor too small for fp32, so such a factor is applied in two parts.
     factor = column("factor")
@@ -284,9 +284,18 @@ def sum_over_tensors(names: tuple[str, ...]) -> ScalarProgram:
 def accumulate(gradient: torch.dtype, total: torch.dtype) -> list[Round]:
     """Adds the gradient times its "weight" to a sum, or starts that sum afresh where "adds" is 0."""
     trace = Trace("present")
-    old = floats.load(trace, SUM, total)
+    old = sum_formats.load(trace, SUM, total)
     term = cast(floats.load(trace, GRADIENT, gradient), old.type) * column("weight")
-    floats.store(trace, SUM, total, where(like(old, column("adds")) > 0, old + term, term))
+    seed = single("seed_high"), single("seed_low")
+    word = noise.draw(noise.key(seed, single("step"), column("stream")))
+    sum_formats.store(trace, SUM, total, where(like(old, column("adds")) > 0, old + term, term), word)
+    return trace.finish()
+
+
+@cache
+def read_sum(total: torch.dtype) -> list[Round]:
+    trace = Trace("go")
+    floats.store(trace, RESULT, torch.float32, sum_formats.load(trace, SUM, total))
     return trace.finish()
 
 

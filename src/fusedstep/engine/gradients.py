@@ -5,16 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from itertools import compress, count, repeat
 from operator import attrgetter, is_not
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from fusedstep.backends.base import Operand
+from fusedstep.backends.torch.torch_backend import run_once
 from fusedstep.compat import internals
+from fusedstep.compiler import passes
 from fusedstep.compiler.formats import floats
+from fusedstep.compiler.formats.sum_formats import scales_of
+from fusedstep.compiler.programs import Array
 from fusedstep.engine import sparse
 from fusedstep.engine.params import ParamList
 from fusedstep.parallel import shards
-from fusedstep.state.layout import check_weight
+from fusedstep.state.layout import block_rows, check_weight
 from fusedstep.util import wrappers
 
 _grad = attrgetter("grad")
@@ -22,14 +27,55 @@ _kind = attrgetter("__class__", "layout", "dtype")
 _ORDINARY = {(torch.Tensor, torch.strided, dtype) for dtype in floats.DTYPES}
 
 
+class StoredSum(NamedTuple):
+    """A Stepper's sum of gradients that is no ordinary tensor: it is in 8-bit codes, or in pinned host memory."""
+
+    values: torch.Tensor
+    scales: torch.Tensor | None  # of the codes
+    device: torch.device  # whose kernels use it
+
+    @staticmethod
+    def parts_of(total: Total) -> tuple[torch.Tensor, torch.Tensor | None]:
+        return (total.values, total.scales) if isinstance(total, StoredSum) else (total, None)
+
+    @staticmethod
+    def shape_of_scales(codes: torch.Tensor) -> tuple[int, ...]:
+        return Array(torch.float32, "block").shape(*block_rows(codes))
+
+    def operand(self, index: int) -> Operand:
+        values = shards.real(self.values)
+        if self.scales is None:
+            return Operand.of(index, 1, values.numel(), {passes.SUM: values})
+        return Operand.of(index, *block_rows(values), {passes.SUM: values, scales_of(passes.SUM): self.scales})
+
+
+Total: TypeAlias = torch.Tensor | StoredSum
+
+
+def as_floats(total: Total) -> torch.Tensor:
+    """As an ordinary tensor on its device. Do not write to it."""
+    if not isinstance(total, StoredSum):
+        return total
+    if total.scales is None:
+        return total.values.to(total.device)
+    result = torch.empty(total.values.shape, dtype=torch.float32, device=total.device)
+    operand = total.operand(0)
+    run_once(passes.read_sum(torch.int8), operand._replace(arrays=operand.arrays | {passes.RESULT: result}))
+    return result
+
+
 class Gradients:
     """Those of one step. `given` has them by their parameter's `id`, in place of `.grad`."""
 
     _is_normalised = False
     _by_index: dict[int, torch.Tensor] | None = None
+    stored: Mapping[int, StoredSum] = {}  # by index: the sums whose values are among `tensors`
 
-    def __init__(self, param_list: ParamList, given: Mapping[int, torch.Tensor] | None) -> None:
+    def __init__(self, param_list: ParamList, given: Mapping[int, Total] | None) -> None:
         found: list[Any] = [*map(_grad, param_list.params)] if given is None else [*map(given.get, param_list.by_id)]
+        if given is not None and StoredSum in map(type, found):
+            self.stored = {index: total for index, total in enumerate(found) if type(total) is StoredSum}
+            found = [total.values if type(total) is StoredSum else total for total in found]
         self._param_list = param_list
         self.present = [*map(is_not, found, repeat(None))]  # by the parameter's index
         self.tensors: list[torch.Tensor] = [*compress(found, self.present)] if False in self.present else found
@@ -56,6 +102,8 @@ class Gradients:
         self._is_normalised = True
 
     def _normalised(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
+        if index in self.stored:
+            return shards.real(gradient)
         name, param = self._param_list.names[index], self._param_list.params[index]
         gradient = shards.local_gradient(name, param, gradient)
         if internals.is_zero_tensor(gradient):
@@ -78,13 +126,14 @@ class Gradients:
         return torch.view_as_real(gradient.resolve_conj()) if gradient.is_complex() else gradient
 
 
-def check_pair(name: str, gradient: torch.Tensor, weight: torch.Tensor) -> None:
+def check_pair(name: str, gradient: torch.Tensor, weight: torch.Tensor, stored: StoredSum | None = None) -> None:
     if gradient.shape != weight.shape:
         raise ValueError(f"{name} has shape {list(weight.shape)}, but its gradient has {list(gradient.shape)}")
-    if gradient.dtype.to_real() not in floats.DTYPES or gradient.is_complex() != weight.is_complex():
+    is_number = stored is not None or gradient.dtype.to_real() in floats.DTYPES
+    if not is_number or gradient.is_complex() != weight.is_complex():
         raise ValueError(f"the gradient of {name} has dtype {gradient.dtype}, and its parameter {weight.dtype}")
-    if gradient.device != weight.device:
-        raise ValueError(f"{name} is on {weight.device}, but its gradient is on {gradient.device}")
+    if (device := (stored or gradient).device) != weight.device:
+        raise ValueError(f"{name} is on {weight.device}, but its gradient is on {device}")
 
 
 def read_pairs(pairs: Iterable[Any], known: Mapping[int, object]) -> dict[int, torch.Tensor]:

@@ -17,7 +17,7 @@ from fusedstep.compiler import passes, rule
 from fusedstep.compiler.programs import GRADIENT
 from fusedstep.engine.gradients import Gradients
 from fusedstep.engine.guards import scan, steady
-from fusedstep.engine.guards.checked import CheckedTensor, look_of
+from fusedstep.engine.guards.checked import CheckedTensor
 from fusedstep.engine.guards.checker import Checker, with_own_count
 from fusedstep.engine.guards.steady import Guards, Selection
 from fusedstep.engine.params import Groups
@@ -202,8 +202,8 @@ class Planner:
         return created
 
     def _holds(self, index: int, state: Mapping[Any, Any], gradients: Gradients) -> bool:
-        tensor, gradient = self.checked[index], gradients.by_index().get(index)
-        if gradient is not None and look_of(gradient, index in gradients.rows) != tensor.gradient:
+        tensor = self.checked[index]
+        if gradients.present[index] and not tensor.expects(gradients):
             return False
         return tensor.holds(state.get(tensor.param))
 
@@ -233,11 +233,11 @@ class Planner:
             self.checked[index].operand.addresses.get(passes.COUNT) for index in found.keys() & self.checked.keys()
         }
         new, staged = {}, {}
-        for index, gradient in found.items():
+        for index in found:
             if index in self.checked:
                 continue
             param = param_list.params[index]
-            facts = index, param_list.names[index], param, gradient, index in gradients.rows
+            facts = index, param_list.names[index], param, gradients
             if self._mode.updates:
                 options = self._groups.options[param_list.groups[index]]
                 source = with_own_count(state.get(param, {}), counts)

@@ -12,7 +12,7 @@ import torch
 from fusedstep.compat import internals
 from fusedstep.compiler.fields import Inputs
 from fusedstep.compiler.formats import noise
-from fusedstep.engine.gradients import Gradients
+from fusedstep.engine.gradients import Gradients, Total
 from fusedstep.engine.guards.scan import mark_written
 from fusedstep.engine.plan import Meeting, Plan
 from fusedstep.engine.planner import Planner
@@ -27,7 +27,7 @@ from fusedstep.util import devices
 if TYPE_CHECKING:
     from fusedstep.engine.engine import Engine
 
-Given: TypeAlias = Mapping[int, torch.Tensor] | None
+Given: TypeAlias = Mapping[int, Total] | None
 """Gradients by their parameter's `id`, or None for those in `.grad`."""
 
 KnownInputs: TypeAlias = Mapping[str, float | torch.Tensor]

@@ -49,6 +49,7 @@ class StepTensors:
             rows = None if whole else self._gradients.rows.get(index)
             key = index, rows is None
             if key not in self._operands:
-                self._operands[key] = self.checked[index].live(self.entry(index), gradients[index], rows)
+                stored = self._gradients.stored.get(index)
+                self._operands[key] = self.checked[index].live(self.entry(index), gradients[index], rows, stored)
             operands.append(self._operands[key])
         return operands

@@ -25,7 +25,8 @@ class Console:
         self._file = file
 
     def __call__(self, report: StepReport) -> None:
-        is_usual = report.applied and not report.cause and (report.loss is None or math.isfinite(report.loss))
+        is_usual = report.applied and not (report.cause or report.dropped)
+        is_usual &= report.loss is None or math.isfinite(report.loss)
         if is_usual and report.step % self._every:
             return
         line, file = "\n" * self._is_torn + f"{_line(report)}\n", sys.stdout if self._file is None else self._file
@@ -53,6 +54,8 @@ def _line(report: StepReport) -> str:
         fields.append(f"skipped: {report.cause or report.reason}")
     elif report.cause:  # inside backward, each tensor has its own verdict
         fields.append(f"partly skipped: {report.cause}")
+    elif report.dropped:
+        fields.append(f"micro-batches dropped: {', '.join(map(str, report.dropped))}")
     return text.one_line(" | ".join(fields))
 
 

@@ -30,6 +30,8 @@ class JsonLines:
         record = _fields(report, _FIELDS + _SHARED_FIELDS) | {"steps_per_second": steps_per_second(report)}
         if report.cause:
             record |= _fields(report, ("suspects", "cause"))
+        if report.dropped:
+            record |= _fields(report, ("dropped",))
         if len(report.optimizers) > 1:
             record["optimizers"] = {key: _fields(own, _FIELDS) for key, own in report.optimizers.items()}
         line = json.dumps(_finite(plain(record)), allow_nan=False)

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusedstep.compiler.formats import floats
+from fusedstep.compiler.formats import floats, sum_formats
+from fusedstep.engine.gradients import StoredSum
 from fusedstep.optimizer import engine_of
 from fusedstep.options import GroupOptions
 from fusedstep.sizing import scratch
 from fusedstep.spec import from_spec
-from fusedstep.state.layout import Layout, block_rows
+from fusedstep.state.layout import Layout, block_rows, sum_dtype
+from fusedstep.stepper.arrivals import bucket_bytes
 from fusedstep.util import checks, pretrained
 
 _MOST_RANKS = 2**20
@@ -32,7 +34,7 @@ class Estimate:
         gradients: Those of the trained parameters, and a Stepper's sums of them under gradient accumulation.
         state: The optimizer state, with the master weights and the EMA.
         scratch: What a step needs while it runs, and under FSDP2 the layers that are gathered at one time.
-        offloaded: The part of `state` that `offload=True` keeps in host memory.
+        offloaded: The part of `state` and of `gradients` that `offload` and `offload_sums` keep in host memory.
     """
 
     weights: int
@@ -55,6 +57,8 @@ def estimate(
     device: torch.device | str | None = None,
     ranks: int = 1,
     accumulate: int = 1,
+    sum_format: str | None = None,
+    offload_sums: bool = False,
     **keywords: Any,
 ) -> Estimate:
     """The bytes that training `model` with `from_spec(model, spec, **keywords)` takes. It allocates no weight or state.
@@ -66,6 +70,8 @@ def estimate(
         device: Where they will be trained. The default is where they are, or a GPU if that is the meta device.
         ranks: The number of ranks over which FSDP2 shards the model. Under DDP leave it at 1.
         accumulate: The argument of a Stepper, which keeps fp32 sums above 1. A loop that sums in `.grad` needs none.
+        sum_format: That of a Stepper.
+        offload_sums: That of a Stepper.
 
     Example:
         >>> import torch
@@ -78,29 +84,43 @@ def estimate(
     checks.number("ranks", ranks, high=_MOST_RANKS)
     if dtype is not None and dtype not in floats.DTYPES:
         raise ValueError(f"invalid dtype: {checks.shown(dtype)} (it must be a dtype such as torch.bfloat16)")
+    if sum_format is not None or checks.flag("offload_sums", offload_sums):
+        sum_format = checks.choice("sum_format", sum_format or "fp32", sum_formats.MODES)
+        if ranks > 1:
+            raise ValueError("sum_format or offload_sums does not work with FSDP2")
     model = _module(model)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("an estimate goes by the parameters' shapes, so run a batch through a lazy model first")
     shapes = {param: _stand_in(param, dtype) for param in model.parameters()}
     is_on_cpu = all(param.is_cpu for param in shapes) if device is None else torch.device(device).type == "cpu"
 
-    gradients = state = offloaded = 0
+    gradients = summed = state = offloaded = 0
     trained = []
     for param, options, averages in _trained(model, spec, keywords):
         shape = shapes[param]
         gradients += _shard(shape, shape.nbytes, ranks)
-        if accumulate > 1:  # under FSDP2 a window is reduced once, at its end, so its sums are not sharded
-            gradients += shape.numel() * floats.arithmetic(shape.dtype).itemsize
+        if accumulate > 1 or sum_format:  # under FSDP2 a window is reduced once, so its sums are not sharded
+            summed += _sum(shape, sum_format or "fp32")
         arrays, numbers = _state(shape, Layout.of(shape, options, averages, False, {}))
         state += _shard(shape, arrays, ranks) + numbers
         if options.offload and not is_on_cpu:
             offloaded += _shard(shape, arrays, ranks)
         trained.append((shape, options))
 
+    if sum_format:  # a bucket is folded once it has passed its limit
+        gradients = min(gradients, bucket_bytes(gradients) + max((shape.nbytes for shape, _ in trained), default=0))
+    if offload_sums and not is_on_cpu:
+        offloaded += summed
     weights = sum(_shard(shape, shape.nbytes, ranks) for shape in shapes.values())
     weights += sum(_stand_in(buffer, dtype).nbytes for buffer in model.buffers())
     working = scratch.of_a_step(trained, is_on_cpu, ranks) + (_gathered(model, shapes) if ranks > 1 else 0)
-    return Estimate(weights, gradients, state, working, offloaded)
+    return Estimate(weights, gradients + summed, state, working, offloaded)
+
+
+def _sum(shape: torch.Tensor, sum_format: str) -> int:
+    dtype = sum_dtype(shape, shape.dtype, sum_format)
+    scales = math.prod(StoredSum.shape_of_scales(shape)) if dtype is torch.int8 else 0
+    return shape.numel() * dtype.itemsize + 4 * scales
 
 
 def _module(model: Any) -> nn.Module:

@@ -109,6 +109,15 @@ def _moment_format(moment: Moment, param: torch.Tensor, mode: str, by_row: bool)
     return Int8(moment.key, moment.kind)
 
 
+def sum_dtype(param: torch.Tensor, gradient: torch.dtype, mode: str) -> torch.dtype:
+    """In which a Stepper sums this parameter's gradients under `sum_format=mode`."""
+    full = floats.arithmetic(gradient)
+    if mode == "fp32" or full is not torch.float32 or (mode == "int8" and param.numel() < _SMALL):
+        return full
+    has_blocks = param.dim() > 1 and block_rows(param)[1] >= _NARROW and param.is_contiguous()
+    return torch.int8 if mode == "int8" and has_blocks else torch.bfloat16
+
+
 def check_weight(name: str, param: torch.Tensor) -> None:
     if torch.nn.parameter.is_lazy(param):
         raise ValueError(f"{name} belongs to a lazy module, and has no value before that module's first forward")

@@ -9,6 +9,7 @@ import torch
 from fusedstep.compiler.formats import floats
 from fusedstep.compiler.rule import Rule
 from fusedstep.engine.engine import Engine
+from fusedstep.engine.gradients import Total, as_floats
 from fusedstep.engine.params import Groups
 from fusedstep.options import GroupOptions, Settings
 
@@ -18,13 +19,13 @@ def engine() -> Engine:
 
 
 def update(
-    optimizer: torch.optim.Optimizer, params: Sequence[torch.Tensor], given: Mapping[int, torch.Tensor], factor: float
+    optimizer: torch.optim.Optimizer, params: Sequence[torch.Tensor], given: Mapping[int, Total], factor: float
 ) -> None:
     """Steps on the gradients times `factor`, and leaves `.grad` as it was."""
     originals = [param.grad for param in params]
     try:
         for param, original in zip(params, originals, strict=True):
-            gradient = given.get(id(param))
+            gradient = as_floats(given[id(param)]) if id(param) in given else None
             # Into a new tensor: two gradients may share a buffer, and the optimizer may keep what it is given.
             if gradient is not None and (factor != 1 or gradient is not original):
                 gradient = gradient.to(floats.arithmetic(gradient.dtype)) * factor

@@ -47,7 +47,9 @@ class Reporter:
             part.read_loss = read_loss
             if len(parts) > 1:
                 part.peers = {key: weakref.ref(peer) for key, peer in parts.items()}
-        self.last = LazyReport(lambda: _summarise(parts, read_loss(), seconds, extras))
+        of_window: dict[str, Any] = {"seconds": seconds, "extras": extras, "dropped": window.dropped}
+        is_lost = window.is_lost
+        self.last = LazyReport(lambda: _summarise(parts, read_loss(), is_lost, of_window))
         if self.loggers:
             self._unlogged.append(self.last)
 
@@ -61,14 +63,14 @@ class Reporter:
 
 
 def _summarise(
-    parts: Mapping[Hashable, Result], loss: float | None, seconds: float, extras: dict[str, Any]
+    parts: Mapping[Hashable, Result], loss: float | None, is_lost: bool, of_window: dict[str, Any]
 ) -> StepReport:
     reports = {key: part.report() for key, part in parts.items()}
     own: Sequence[StepReport] = list(reports.values())
     unique = suspects.namer(report.parameters for report in own)
     is_troubled = any(part.is_troubled for part in parts.values())
     diagnosis = diagnose(parts, loss) if is_troubled else NO_TROUBLE
-    reason = first_reason({report.reason for report in own})
+    reason = "failed backward" if is_lost else first_reason({report.reason for report in own})
     factors = [report.clip_factor for report in own if report.clip_factor is not None]
     return StepReport(
         applied=reason is None,
@@ -84,8 +86,7 @@ def _summarise(
         tensors={unique(key, name): s for key, report in reports.items() for name, s in report.tensors.items()},
         optimizers=reports,
         loss=loss,
-        seconds=seconds,
-        extras=extras,
         suspects=diagnosis.suspects,
         cause=diagnosis.cause,
+        **of_window,
     )

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 
 from fusedstep.compiler.formats import floats
+from fusedstep.engine.gradients import StoredSum, Total
 from fusedstep.engine.params import ParamList
 from fusedstep.loss_scale import ScaleState
 from fusedstep.optimizer import Optimizer, prepare_loading
@@ -18,10 +19,11 @@ from fusedstep.parallel.replicas import Replicas
 from fusedstep.state import checkpoint, progress
 from fusedstep.stepper.optimizer_set import ManagedOptimizer, OptimizerSet
 from fusedstep.stepper.scaler import Scaler
+from fusedstep.stepper.sums import Sums
 from fusedstep.stepper.window import Window
 from fusedstep.util import checks
 
-Totals = dict[int, torch.Tensor]
+Totals = dict[int, Total]
 
 
 def _named(optimizer_set: OptimizerSet) -> dict[str, torch.Tensor]:
@@ -40,7 +42,9 @@ def save(
         return {"torch": managed.optimizer.state_dict(), "progress": copy.deepcopy(managed.engine.store.progress)}
 
     carried = scaler.value() or 1.0
-    sums = {name: totals[id(p)].clone() for name, p in _named(optimizer_set).items() if id(p) in totals}
+    parts = {name: StoredSum.parts_of(totals[id(p)]) for name, p in _named(optimizer_set).items() if id(p) in totals}
+    sums = {name: values.clone() for name, (values, _) in parts.items()}
+    scales = {name: own.clone() for name, (_, own) in parts.items() if own is not None}
     return {
         "version": progress.VERSION,
         "optimizers": {str(key): one(managed) for key, managed in optimizer_set.by_key.items()},
@@ -53,21 +57,23 @@ def save(
             "scale": carried,
             "names": list(sums),
             "sums": sums,
+            **({"scales": scales} if scales else {}),
+            **({"dropped": list(window.dropped)} if window.dropped else {}),
             **({"rank": replicas.rank_and_size} if replicas and window.count else {}),
         },
     }
 
 
-def _fields(saved: Any, what: str, keys: set[str]) -> Mapping[str, Any]:
+def _fields(saved: Any, what: str, keys: set[str], optional: Collection[str] = ()) -> Mapping[str, Any]:
     if not isinstance(saved, Mapping):
         raise ValueError(f"{what} is a {type(saved).__name__}, not a dict")
-    if saved.keys() != keys:
+    if saved.keys() - optional != keys:
         raise ValueError(f"{what} has the keys {sorted(map(str, saved))}, not {sorted(keys)}")
     return saved
 
 
 def load(
-    optimizer_set: OptimizerSet, scaler: Scaler, saved: Any, replicas: Replicas | None, obstacle: str | None
+    optimizer_set: OptimizerSet, scaler: Scaler, sums: Sums, saved: Any, replicas: Replicas | None, obstacle: str | None
 ) -> tuple[Window, Totals]:
     """Loads the optimizers and the scale, all or none, and returns the window. An `obstacle` rules out a begun one."""
     if isinstance(saved, Mapping) and "version" in saved:
@@ -76,7 +82,7 @@ def load(
     scale = saved["loss_scale"]
     if scale is not None:
         scale = ScaleState(**_fields(scale, "the loss scale", {f.name for f in dataclasses.fields(ScaleState)}))
-    window, totals = _window(optimizer_set, saved["window"], replicas)
+    window, totals = _window(optimizer_set, sums, saved["window"], replicas)
     if window.count and obstacle:
         raise _unfinishable(obstacle)
     carried = checks.number("loss scale of the window", saved["window"]["scale"], above=True)
@@ -95,7 +101,8 @@ def load(
         install()
     scaler.restore(scale)
     if (ratio := (scaler.value() or 1.0) / carried) != 1:  # this Stepper was given another loss scale
-        totals = {key: total * ratio for key, total in totals.items()}
+        for values, scales in map(StoredSum.parts_of, totals.values()):
+            (values if scales is None else scales).mul_(ratio)
     return window, totals
 
 
@@ -128,7 +135,7 @@ def _unfinishable(why: str) -> ValueError:
     )
 
 
-def _window(optimizer_set: OptimizerSet, saved: Any, replicas: Replicas | None) -> tuple[Window, Totals]:
+def _window(optimizer_set: OptimizerSet, own: Sums, saved: Any, replicas: Replicas | None) -> tuple[Window, Totals]:
     if isinstance(saved, Mapping) and "rank" in saved:
         saved, here = dict(saved), replicas.rank_and_size if replicas else [0, 1]
         there = saved.pop("rank")
@@ -136,7 +143,8 @@ def _window(optimizer_set: OptimizerSet, saved: Any, replicas: Replicas | None) 
             raise ValueError("the window's 'rank' must be two integers")
         if list(there) != here:
             raise _unfinishable("it is the part of rank {} of {}, and this is rank {} of {}".format(*there, *here))
-    saved = _fields(saved, "the window", {"count", "weight", "loss_sum", "loss_weight", "scale", "names", "sums"})
+    keys = {"count", "weight", "loss_sum", "loss_weight", "scale", "names", "sums"}
+    saved = _fields(saved, "the window", keys, optional={"scales", "dropped"})
     window = Window(checks.integer("count of micro-batches", saved["count"]), checks.number("weight", saved["weight"]))
     window.loss_weight = checks.number("loss_weight", saved["loss_weight"], high=window.weight)
     if not isinstance(saved["loss_sum"], float) or not isinstance(saved["names"], list | tuple):
@@ -144,19 +152,32 @@ def _window(optimizer_set: OptimizerSet, saved: Any, replicas: Replicas | None) 
     if window.loss_weight:
         window.loss_sum = saved["loss_sum"]
     sums, params = _fields(saved["sums"], "the window's 'sums'", set(map(str, saved["names"]))), _named(optimizer_set)
-    if (sums and not window.weight) or (window.weight and not window.count):
+    all_scales = _fields(saved.get("scales", {}), "the window's 'scales'", set(), optional=sums.keys())
+    if not isinstance(dropped := saved.get("dropped", ()), list | tuple):
+        raise ValueError("the window's 'dropped' must be a list")
+    window.dropped = tuple(checks.integer("dropped micro-batch", index) for index in dropped)
+    if (sums and not (window.weight or window.dropped)) or (window.weight and not window.count):
         raise ValueError("the window has gradients but no weight, or weight but no micro-batch")
     bare = {checkpoint.unwrapped(name): param for name, param in params.items()}
     totals = {}
     for name, total in sums.items():
         if (param := params.get(name, bare.get(checkpoint.unwrapped(name)))) is None:
             raise ValueError(f"the window has a gradient for {name}, which is not among the parameters")
-        is_number = isinstance(total, torch.Tensor) and not total.is_meta and total.dtype.to_real() in floats.DTYPES
+        dtypes = (torch.int8,) if name in all_scales else floats.DTYPES
+        is_number = isinstance(total, torch.Tensor) and not total.is_meta and total.dtype.to_real() in dtypes
         if not is_number or total.shape != param.shape or total.is_complex() != param.is_complex():
             raise ValueError(f"the window's gradient for {name} is no floating-point tensor of {list(param.shape)}")
         is_placed_alike = shards.placing(total) == shards.placing(param)
         if is_placed_alike == bool(replicas and replicas.sums_whole(param)):
             raise _unfinishable(f"the gradient for {name} is sharded in another way, as with and without model=")
-        device = shards.local(param).device
-        totals[id(param)] = total.detach().to(device, floats.arithmetic(total.dtype), copy=True)
+        if name in all_scales:
+            _check_scales(name, all_scales[name], total)
+        totals[id(param)] = own.adopt(param, total, all_scales.get(name))
     return window, totals
+
+
+def _check_scales(name: str, scales: Any, codes: torch.Tensor) -> None:
+    shape = StoredSum.shape_of_scales(codes)
+    is_dense = all(type(part) is torch.Tensor and part.layout is torch.strided for part in (scales, codes))
+    if not is_dense or scales.is_meta or (scales.dtype, scales.shape) != (torch.float32, shape):
+        raise ValueError(f"the scales of the window's gradient for {name} are no fp32 tensor of {list(shape)}")

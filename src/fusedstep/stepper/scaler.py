@@ -60,8 +60,11 @@ class Scaler:
         scale = self.value() if self._on_device is None else devices.move(self._on_device.float(), loss.device)
         return loss if scale is None else loss.to(floats.arithmetic(loss.dtype)) * scale
 
-    def follow(self, results: Sequence[Result]) -> None:
+    def follow(self, results: Sequence[Result], has_dropped: bool = False) -> None:
         if self.state is None or self._policy is None:
+            return
+        if has_dropped:
+            self.state = self.state.after_overflow(self._policy)
             return
         self._unseen = results
         if all(result.is_known for result in results):

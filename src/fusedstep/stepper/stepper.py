@@ -13,17 +13,18 @@ import torch
 
 from fusedstep.clip import GlobalNorm
 from fusedstep.compat import internals, modes, old_pickles
+from fusedstep.compiler.formats import sum_formats
 from fusedstep.engine import cuda_graphs
 from fusedstep.engine.engine import conclude
-from fusedstep.engine.gradients import read_pairs
+from fusedstep.engine.gradients import StoredSum, Total, read_pairs
 from fusedstep.engine.result import Result
 from fusedstep.engine.step import Given, KnownInputs
 from fusedstep.loss_scale import LossScale, ScaleState
 from fusedstep.parallel import ddp, fsdp, ranks
 from fusedstep.report import StepReport
+from fusedstep.stepper import arrivals, saving, screen
 from fusedstep.stepper import in_backward as backward_mode
-from fusedstep.stepper import saving
-from fusedstep.stepper.accumulator import Accumulator
+from fusedstep.stepper.accumulator import Accumulator, SumOptions
 from fusedstep.stepper.optimizer_set import Optimizers, OptimizerSet
 from fusedstep.stepper.reporter import Reporter
 from fusedstep.stepper.scaler import Scaler
@@ -33,6 +34,7 @@ from fusedstep.util.signals import Uninterrupted
 
 _AS_IT_IS = contextlib.nullcontext()
 _dtype = attrgetter("dtype")
+_PICKLED = ("count", "weight", "loss_sum", "loss_weight", "dropped", "extras")  # of the window
 _CLOSED = "the last backward closed the window: call step() first, or raise `accumulate`"
 _STEPPING = "the Stepper is in the middle of a step: a plain optimizer's hook cannot use it, so do that after step()"
 
@@ -55,6 +57,10 @@ class Stepper:
         loggers: callables that are given each report.
         in_backward: update each tensor as its gradient arrives, and free that gradient.
         clip: a limit on one L2 norm over all the optimizers' gradients, plain optimizers' included.
+        sum_format: "fp32", "bf16" or "int8": add each gradient to a sum in this format as it arrives, and free it.
+            A backward that raises then costs the window.
+        offload_sums: keep a GPU's sums in host memory. Without a `sum_format` it implies "fp32".
+        drop_nonfinite: leave out a micro-batch whose gradient is not finite, and step on the others.
     """
 
     def __init__(
@@ -67,11 +73,19 @@ class Stepper:
         loggers: Iterable[Callable[[StepReport], object]] = (),
         in_backward: bool = False,
         clip: float | None = None,
+        sum_format: Literal["fp32", "bf16", "int8"] | None = None,
+        offload_sums: bool = False,
+        drop_nonfinite: bool = False,
     ) -> None:
         before = set(vars(self))
         self._accumulate = checks.integer("accumulate", accumulate, low=1)
         self._in_backward = checks.flag("in_backward", in_backward)
         self._clip = _limit(clip)
+        self._sum_options = SumOptions(
+            None if sum_format is None else checks.choice("sum_format", sum_format, sum_formats.MODES),
+            checks.flag("offload_sums", offload_sums),
+            checks.flag("drop_nonfinite", drop_nonfinite),
+        )
         self._optimizers = OptimizerSet(optimizers, self._in_backward, self._clip is not None)
         self._scaler = Scaler(loss_scale)
         self._reporter = Reporter(loggers)
@@ -89,7 +103,7 @@ class Stepper:
 
         self._lock = threading.RLock()
         engine = self._optimizers.all[0].engine
-        self._accumulator = Accumulator(self._replicas, self._accumulate, engine.settings.backend, engine.warn_once)
+        self._accumulator = Accumulator(self._replicas, self._accumulate, self._sum_options, engine)
         self._is_stepping = False
         self._look()
         self._open(Window())
@@ -142,6 +156,8 @@ class Stepper:
                 scaled = self._scaler.apply(loss)
                 if self._in_backward:
                     self._optimizers.as_step(lambda: self._update_in_backward(scaled, loss, weight))
+                elif self._sum_options.folds_in_backward:
+                    self._fold_in_backward(scaled, loss, weight)
                 elif across and loss.requires_grad:
                     self._accumulator.backward_across_ranks(across, scaled, loss, weight, has_outside_gradients)
                 else:
@@ -162,11 +178,10 @@ class Stepper:
                 )
             given = read_pairs(pairs, dict.fromkeys(map(id, self._accumulator.params)))
             window.extras.update(extras or {})
-            if self._accumulate == 1 and not (self._replicas or window.count):
+            if self._accumulator.needs_no_sums and not window.count:
                 return self._step((given, 1.0) if weight else ({}, 0.0))
             with Uninterrupted():
-                self._accumulator.sums.add(given, weight)
-                window.add(None, weight)
+                self._accumulator.add(given, None, weight)
                 window.has_pairs = True
             self._accumulator.ownership.are_expected = False
             return self.step() if window.count >= self._accumulate else None
@@ -196,9 +211,8 @@ class Stepper:
         """The optimizers, the loss scale and a half-filled window."""
         with self._lock:
             self._make_room(1)
-            return saving.save(
-                self._optimizers, self._scaler, self._accumulator.window, self._accumulator.sums.totals, self._replicas
-            )
+            window, totals = self._accumulator.window, self._accumulator.sums.finished()
+            return saving.save(self._optimizers, self._scaler, window, totals, self._replicas)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint. One that does not fit is refused, with nothing changed."""
@@ -206,7 +220,8 @@ class Stepper:
             if self._is_stepping:
                 raise RuntimeError(_STEPPING)
             self._look()
-            window, totals = saving.load(self._optimizers, self._scaler, state_dict, self._replicas, self._obstacle())
+            sums, obstacle = self._accumulator.sums, self._obstacle()
+            window, totals = saving.load(self._optimizers, self._scaler, sums, state_dict, self._replicas, obstacle)
             self._accumulator.clear_gradients()
             self._open(window, totals)
 
@@ -220,14 +235,16 @@ class Stepper:
             "model": self._model,
         }
         arguments |= {"accumulate": self._accumulate, "in_backward": self._in_backward, "clip": self._clip}
+        arguments |= dataclasses.asdict(self._sum_options)
+        totals = map(self._accumulator.sums.finished().get, map(id, self._accumulator.params))
         return {
             "arguments": arguments | {"loss_scale": self._scaler.choice, "loggers": self._reporter.loggers},
             "progress": {
                 key: managed.engine.store.progress for key, managed in optimizer_set.items() if not managed.is_fused
             },
             "scale": scale and dataclasses.asdict(scale),
-            "window": {key: getattr(window, key) for key in ("count", "weight", "loss_sum", "loss_weight", "extras")},
-            "sums": [self._accumulator.sums.totals.get(id(param)) for param in self._accumulator.params],
+            "window": {key: getattr(window, key) for key in _PICKLED},
+            "sums": [StoredSum.parts_of(total) if isinstance(total, StoredSum) else total for total in totals],
             "report": self.report,
             "attributes": {key: value for key, value in vars(self).items() if key not in self._own_attributes},
         }
@@ -240,12 +257,16 @@ class Stepper:
             self._optimizers.by_key[key].engine.store.replace(record=record)
         self._scaler.restore(state["scale"] and ScaleState(**state["scale"]))
         self._reporter.last = state["report"]
-        sums = zip(self._accumulator.params, state["sums"], strict=True)
-        self._open(Window(**state["window"]), {id(param): total for param, total in sums if total is not None})
+        totals = {
+            id(param): self._accumulator.sums.adopt(param, *total) if isinstance(total, tuple) else total
+            for param, total in zip(self._accumulator.params, state["sums"], strict=True)
+            if total is not None
+        }
+        self._open(Window(**state["window"]), totals)
 
     # Filling the window
 
-    def _open(self, window: Window, totals: Mapping[int, torch.Tensor] = {}) -> None:
+    def _open(self, window: Window, totals: Mapping[int, Total] = {}) -> None:
         self._accumulator.open(window, totals)
         self._done: list[Result] | None = None  # set once a backward has made the updates itself
         self._steps_at_once = False
@@ -255,9 +276,17 @@ class Stepper:
         self._accumulator.follow(self._optimizers.params())
 
     def _check_mode(self) -> None:
+        folds = self._sum_options.folds_in_backward
+        if self._in_backward and folds:
+            raise ValueError("in_backward=True does not work with sum_format or offload_sums: it keeps no sums")
+        if self._sum_options.drop_nonfinite:
+            screen.check(self._in_backward or folds, self._replicas)
         if self._in_backward:
-            has_model, clips = self._model is not None, self._clip is not None
-            backward_mode.check(self._optimizers.all, self._accumulate, self._replicas, has_model, clips)
+            backward_mode.check(self._optimizers.all, self._accumulate, self._clip is not None)
+        if self._in_backward or folds:
+            option = "sum_format or offload_sums" if folds else "in_backward=True"
+            arrivals.check(option, self._optimizers.params(), self._replicas, self._model is not None)
+        if self._in_backward:
             self._optimizers.check_disjoint()
 
     def _obstacle(self) -> str | None:
@@ -288,6 +317,20 @@ class Stepper:
         if self._scaler.is_automatic and not self._accumulator.window.count:
             has_half = torch.float16 in map(_dtype, self._accumulator.params)
             self._scaler.notice(has_half or bool(self._replicas and self._replicas.computes_in_half))
+
+    def _fold_in_backward(self, scaled: torch.Tensor, loss: torch.Tensor, weight: float) -> None:
+        self._check_mode()
+        try:
+            self._accumulator.backward_here(scaled, loss, weight)
+        except BaseException:
+            with Uninterrupted():
+                lost = dataclasses.replace(self._accumulator.window, count=0, weight=0.0, is_lost=True)
+                self._open(lost)
+                try:
+                    self._step(({}, 0.0))
+                finally:
+                    self._open(Window())
+            raise
 
     def _update_in_backward(self, scaled: torch.Tensor, loss: torch.Tensor, weight: float) -> None:
         self._check_mode()
@@ -331,7 +374,7 @@ class Stepper:
                 results = self._done or self._optimizers.step(given, self._known_inputs(divisor))
             finally:
                 self._is_stepping = False
-            self._scaler.follow(results)
+            self._scaler.follow(results, has_dropped=bool(self._accumulator.window.dropped))
             self._reporter.add(dict(zip(self._optimizers.by_key, results, strict=True)), self._accumulator.window)
             if given is None:
                 self._accumulator.clear_gradients()

@@ -1,63 +1,91 @@
 """Sums a window's gradients, in buffers that last from one window to the next.
 
 Weights enter here, in fp32, and not through the loss, where a count of tokens times the loss scale would overflow
-fp16. Gradients are taken away from autograd after each backward, as it would sum them in their own 16 bits.
+fp16. Gradients are taken away from autograd, as it would sum them in their own 16 bits.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from operator import is_
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 
-from fusedstep.backends import choice
-from fusedstep.backends.base import Operand
-from fusedstep.compiler import fields, passes
-from fusedstep.compiler.formats import floats
-from fusedstep.compiler.programs import GRADIENT
-from fusedstep.engine.batches import BatchSet, Binder
-from fusedstep.engine.buffers import Buffers, FieldBuffer
-from fusedstep.engine.guards import scan
-from fusedstep.engine.plan import Plan
+from fusedstep.compiler import fields
+from fusedstep.compiler.formats import floats, noise
+from fusedstep.compiler.formats.sum_formats import NARROW
+from fusedstep.engine.engine import Engine
+from fusedstep.engine.gradients import StoredSum, Total, as_floats
 from fusedstep.parallel import shards
+from fusedstep.state import layout, pinned
+from fusedstep.stepper.addition import Addition
 from fusedstep.util import devices, overlap
+
+_KEPT = 256  # additions: the buckets of a backward come round again
 
 
 class Sums:
-    def __init__(self, backend: str) -> None:
-        self._backend = backend
-        self._buffers: dict[int, torch.Tensor] = {}
-        self._addition: _Addition | None = None
-        self.totals: dict[int, torch.Tensor] = {}  # Σ weight x gradient of this window, by the parameter's `id`
+    """`engine` lends its back end, and its seed and step count for the noise."""
 
-    def restart(self, totals: Mapping[int, torch.Tensor] = {}) -> None:
+    def __init__(self, engine: Engine, format: str | None, offloads: bool) -> None:
+        self.totals: dict[int, Total] = {}  # Σ weight x gradient of this window, by the parameter's `id`
+        self._engine = engine
+        self._format = format or "fp32"
+        self._offloads = offloads
+        self._params: dict[int, tuple[int, torch.Tensor]] = {}  # each with its index
+        self._buffers: dict[int, Total] = {}
+        self._additions: dict[tuple[int, ...], Addition] = {}
+        self._is_loaded = False  # the totals came from a checkpoint, and may have another format than buffers would
+        self._micro_batch = -1
+        self._turns: Counter[int] = Counter()  # how often each sum has been added to in that micro-batch
+
+    def restart(self, totals: Mapping[int, Total] = {}) -> None:
         """Begins a window. It takes `totals` over."""
         self.totals = dict(totals)
-        if totals:
-            self._buffers.update(totals)
-            self._addition = None
+        self._micro_batch = -1
+        if totals or self._is_loaded:
+            self._buffers, self._additions, self._is_loaded = {}, {}, bool(totals)
 
-    def keep_only(self, keys: Collection[int]) -> None:
-        self._buffers, self._addition = {key: b for key, b in self._buffers.items() if key in keys}, None
+    def follow(self, params: Sequence[torch.Tensor]) -> None:
+        self._params = {id(param): (index, param) for index, param in enumerate(params)}
+        self._buffers = {key: buffer for key, buffer in self._buffers.items() if key in self._params}
+        self._additions = {}
 
-    def add(self, gradients: Mapping[int, torch.Tensor], weight: float) -> None:
+    def finished(self) -> dict[int, Total]:
+        """The totals, for the host to read."""
+        if self._offloads:
+            for device in {total.device for total in self.totals.values() if total.device.type == "cuda"}:
+                torch.cuda.current_stream(device).synchronize()
+        return self.totals
+
+    def add(self, gradients: Mapping[int, torch.Tensor], weight: float, micro_batch: int) -> None:
         """All or nothing."""
         if not weight or not gradients:
             return
-        addition, others = self._addition, {}
+        addition, others = self._additions.get(tuple(gradients)), {}
         if addition is None or not addition.takes(gradients, self.totals):
             with devices.outside_autograd():
                 buffers = {key: b for key, g in gradients.items() if (b := self._buffer(key, g)) is not None}
-                others = {
-                    key: _sum(self.totals.get(key), g, weight) for key, g in gradients.items() if key not in buffers
-                }
-                addition = self._addition = _Addition(self._backend, buffers, gradients)
+                others = {key: self._sum(key, g, weight) for key, g in gradients.items() if key not in buffers}
+                addition = Addition(self._engine.settings.backend, buffers, gradients)
+            if len(self._additions) == _KEPT:
+                self._additions.clear()
+            self._additions[tuple(gradients)] = addition
+        if self._format != "fp32":
+            self._choose_noise(addition, micro_batch)
         addition.run(gradients, weight, self.totals)
         self.totals |= addition.sums | others
 
-    def _buffer(self, key: int, gradient: torch.Tensor) -> torch.Tensor | None:
+    def _choose_noise(self, addition: Addition, micro_batch: int) -> None:
+        """Each addition to each sum has a stream of its own. They are negative, and those of an update are not."""
+        if micro_batch != self._micro_batch:
+            self._micro_batch, self._turns = micro_batch, Counter()
+        self._turns.update(addition.sums.keys())
+        streams = [-(self._params[key][0] + 2**24 * (self._turns[key] + 2**10 * micro_batch)) for key in addition.sums]
+        record = self._engine.store.progress
+        addition.choose_noise(fields.SumInputs(*noise.halves(record["seed"]), record["step"]), streams)
+
+    def _buffer(self, key: int, gradient: torch.Tensor) -> Total | None:
         """None if no pass can add this gradient."""
         local, total = shards.local(gradient), self.totals.get(key)
         if type(local) is not torch.Tensor or local.layout is not torch.strided or local.is_conj():
@@ -65,86 +93,58 @@ class Sums:
         if local.dtype.to_real() not in floats.DTYPES:
             raise ValueError(f"a gradient has dtype {local.dtype}, which cannot be summed")
         overlap.check_storage("a gradient", local)
-        buffer = self._buffers.get(key) if total is None else total
-        fits = buffer is not None and _kind(buffer) == _kind(gradient)
-        if total is None and not fits:
-            buffer = self._buffers[key] = shards.wrap(
-                torch.empty_like(local, dtype=floats.arithmetic(local.dtype)), gradient
-            )
-        return buffer if total is None or fits else None
+        if total is not None:
+            return total if _kind(total) == _kind(gradient) else None
+        if key not in self._buffers or _kind(self._buffers[key]) != _kind(gradient):
+            if key in self._buffers:
+                self._additions = {}  # some would keep the old buffer alive
+            dtype = layout.sum_dtype(self._params[key][1], local.dtype, self._format)
+            buffer = self._new(local, dtype, local.device)
+            self._buffers[key] = buffer if isinstance(buffer, StoredSum) else shards.wrap(buffer, gradient)
+        return self._buffers[key]
+
+    def _new(self, like: torch.Tensor, dtype: torch.dtype, device: torch.device) -> Total:
+        is_offloaded = self._offloads and device.type == "cuda"
+
+        def placed(outline: torch.Tensor) -> torch.Tensor:
+            return pinned.empty_like(outline, device) if is_offloaded else torch.empty_like(outline, device=device)
+
+        if dtype is torch.int8:
+            codes = torch.empty(like.shape, dtype=dtype, device="meta")
+            scales = torch.empty(StoredSum.shape_of_scales(codes), dtype=torch.float32, device="meta")
+            return StoredSum(placed(codes), placed(scales), device)
+        values = placed(torch.empty_like(like, dtype=dtype, device="meta"))
+        return StoredSum(values, None, device) if is_offloaded else values
+
+    def _sum(self, key: int, gradient: torch.Tensor, weight: float) -> torch.Tensor:
+        """For what no pass can add, such as a sparse gradient."""
+        term = gradient.detach().to(floats.arithmetic(gradient.dtype)) * weight
+        if key not in self.totals:
+            return term
+        total = as_floats(self.finished()[key])
+        if total.shape != term.shape:
+            shapes = f"{list(term.shape)}, but had {list(total.shape)}"
+            raise ValueError(f"a gradient has shape {shapes} earlier in the window")
+        first, second = sorted([total.to(term.device), term], key=lambda each: each.layout is not torch.strided)
+        return first + second  # torch adds sparse to dense, not dense to sparse
+
+    def adopt(self, param: torch.Tensor, values: torch.Tensor, scales: torch.Tensor | None = None) -> Total:
+        """A copy of a saved sum. A narrow one stays as it is, unless this Stepper keeps that sum in fp32."""
+        device, values = shards.local(param).device, values.detach()
+        is_dense = type(values) is torch.Tensor and values.layout is torch.strided
+        own = layout.sum_dtype(param, param.dtype, self._format)
+        if not (is_dense and values.dtype is own and own in NARROW):
+            values = values if scales is None else as_floats(StoredSum(values, scales, values.device))
+            values, scales = values.to(floats.arithmetic(values.dtype)), None
+        if not is_dense:
+            return values.to(device, copy=True)
+        total = self._new(values, values.dtype, device)
+        for target, source in zip(StoredSum.parts_of(total), (values, scales), strict=True):
+            if target is not None and source is not None:
+                target.copy_(source)
+        return total
 
 
-def _kind(tensor: torch.Tensor) -> object:
-    return tensor.layout, tensor.shape, tensor.device, floats.arithmetic(tensor.dtype), shards.placing(tensor)
-
-
-def _sum(total: torch.Tensor | None, gradient: torch.Tensor, weight: float) -> torch.Tensor:
-    term = gradient.detach().to(floats.arithmetic(gradient.dtype)) * weight
-    if total is None:
-        return term
-    if total.shape != term.shape:
-        raise ValueError(f"a gradient has shape {list(term.shape)}, but had {list(total.shape)} earlier in the window")
-    first, second = sorted([total.to(term.device), term], key=lambda each: each.layout is not torch.strided)
-    return first + second  # torch adds sparse to dense, not dense to sparse
-
-
-class _Addition:
-    """The plan that adds gradients like these to their buffers."""
-
-    def __init__(self, backend: str, sums: dict[int, torch.Tensor], gradients: Mapping[int, torch.Tensor]) -> None:
-        self.sums = sums
-        self._keys = list(sums)
-        given = [gradients[key] for key in sums]
-        local = shards.all_local(given)
-        self._placings = list(map(shards.placing, given)) if any(map(shards.is_distributed, given)) else []
-        count, device = max(len(given), 1), devices.for_verdict(gradient.device for gradient in local)
-        inputs = FieldBuffer((), fields.SUM_COLUMNS, count, device)
-        self._buffers = Buffers(inputs, FieldBuffer((), (), count, device), count)
-        inputs.columns["present"].fill(1)
-        addresses = inputs.columns[GRADIENT].view(np.int64)
-        addresses[: len(given)] = [gradient.data_ptr() for gradient in local]
-        self._locator = scan.Locator(scan.looks(local) or b"", addresses, range(len(given)), overlap.Ranges([]))
-
-        self._operands = _SumOperands()
-        batches = BatchSet(Binder(backend, self._buffers, self._operands.live))
-        for index, (buffer, gradient) in enumerate(zip(sums.values(), given, strict=True)):
-            total, gradient = shards.real(buffer), shards.real(gradient)
-            rounds = passes.accumulate(gradient.dtype, total.dtype)
-            operand = Operand.of(index, 1, total.numel(), {passes.SUM: total})
-            self._operands.sums.append((self._keys[index], operand))
-            on_kernels = all(choice.takes(each.program, operand, gradient, False) for each in rounds if each.program)
-            batches.find(rounds, total.device, on_kernels).add(f"gradient {index}", operand)
-        additions = [item for batch in batches for item in batch.passes(-1, "add to the sums")]
-        self.plan = Plan([*self._buffers.upload(), *additions])
-
-    def takes(self, gradients: Mapping[int, torch.Tensor], totals: Mapping[int, torch.Tensor]) -> bool:
-        """Whether its plan can add these gradients. It then has their addresses."""
-        if list(gradients) != self._keys or not self._locator.locate(shards.all_local(list(gradients.values()))):
-            return False
-        placings = map(shards.placing, gradients.values()) if self._placings else ()
-        sums = self.sums.values()
-        return list(placings) == self._placings and all(map(is_, map(totals.get, self._keys, sums), sums))
-
-    def run(self, gradients: Mapping[int, torch.Tensor], weight: float, started: Collection[int]) -> None:
-        columns = self._buffers.inputs.columns
-        columns["adds"][: len(self._keys)] = list(map(started.__contains__, self._keys))
-        columns["weight"].fill(weight)
-        self._operands.gradients = gradients
-        try:
-            self.plan.run()
-        finally:
-            self._operands.gradients = {}
-
-
-class _SumOperands:
-    """For the passes that are bound anew each time."""
-
-    def __init__(self) -> None:
-        self.sums: list[tuple[int, Operand]] = []  # each with its parameter's `id`
-        self.gradients: Mapping[int, torch.Tensor] = {}
-
-    def live(self, indices: Mapping[int, object], whole: bool) -> list[Operand]:
-        return [
-            operand._replace(arrays=operand.arrays | {GRADIENT: shards.real(self.gradients[key])})
-            for key, operand in map(self.sums.__getitem__, indices)
-        ]
+def _kind(tensor: Total) -> object:
+    values, _ = StoredSum.parts_of(tensor)
+    return values.layout, values.shape, tensor.device, floats.arithmetic(values.dtype), shards.placing(values)

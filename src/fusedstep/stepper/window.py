@@ -22,6 +22,8 @@ class Window:
     joined: Joined | None = None  # set once `.grad` has the gradient of all ranks
     kept: dict[int, torch.Tensor] | None = None  # that gradient, taken out of `.grad` after a step that raised
     has_pairs: bool = False  # some micro-batch came from `apply_gradients`
+    dropped: tuple[int, ...] = ()  # the micro-batches that were left out, as their gradients were not finite
+    is_lost: bool = False  # a backward raised after some of its gradients may have joined the sums
     extras: dict[str, Any] = field(default_factory=dict)
 
     @property

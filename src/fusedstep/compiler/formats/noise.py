@@ -12,12 +12,14 @@ def halves(seed: int) -> tuple[int, int]:
     return divmod(seed % 2**64, 2**32)
 
 
-def key(seed: tuple[Value, Value], step: Value, tensor: Value, first_element: Value) -> Value:
+def key(seed: tuple[Value, Value], step: Value, tensor: Value, first_element: Value | None = None) -> Value:
     """One tensor's key at one step. A shard gives its first element's index, and so hashes as the whole would."""
     x = (cast(seed[0], "i64") << 32) | cast(seed[1], "i64")
     for word in (step, tensor):
         x = _mix(_mix(x) + cast(word, "i64"))
-    return cast(((x + cast(first_element, "i64") * _STRIDE) << 32) >> 32, "f64")
+    if first_element is not None:
+        x = x + cast(first_element, "i64") * _STRIDE
+    return cast((x << 32) >> 32, "f64")
 
 
 def _mix(x: Value) -> Value:

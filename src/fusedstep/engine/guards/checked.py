@@ -14,16 +14,17 @@ from fusedstep.backends.base import Operand, is_dense
 from fusedstep.compiler import passes
 from fusedstep.compiler.fields import Constants
 from fusedstep.compiler.formats import floats
+from fusedstep.compiler.formats.sum_formats import scales_of
 from fusedstep.compiler.formats.weights import WEIGHT
 from fusedstep.compiler.programs import GRADIENT
 from fusedstep.engine import buckets
-from fusedstep.engine.gradients import check_pair
+from fusedstep.engine.gradients import Gradients, StoredSum, check_pair
 from fusedstep.engine.guards import scan
 from fusedstep.engine.guards.scan import Look
 from fusedstep.options import GroupOptions, Settings
 from fusedstep.parallel import shards
 from fusedstep.state.convert import Entry
-from fusedstep.state.layout import Layout, check_weight
+from fusedstep.state.layout import Layout, block_rows, check_weight
 from fusedstep.state.live import prepare
 from fusedstep.util import devices, overlap, wrappers
 
@@ -31,9 +32,10 @@ NOT_A_TENSOR = (KeyError, TypeError, AttributeError, RuntimeError)
 """What a comparison raises if something that is no dense tensor has been put in the place of one."""
 
 _NO_LOOK = bytes(8)  # which no tensor matches
+_SCALES = scales_of(GRADIENT)
 
 
-def look_of(gradient: torch.Tensor, is_sparse: bool) -> Look:
+def _look_of(gradient: torch.Tensor, is_sparse: bool) -> Look:
     """A sparse gradient's rows are contiguous, and their number may change."""
     return Look(gradient.dtype, gradient.device, gradient.shape[1:], None, False) if is_sparse else Look.of(gradient)
 
@@ -44,11 +46,12 @@ class CheckedTensor:
     Making one checks the weight and its gradient. `bind_state` then completes it, unless the optimizer only measures.
     """
 
-    def __init__(self, index: int, name: str, param: torch.Tensor, gradient: torch.Tensor, is_sparse: bool) -> None:
+    def __init__(self, index: int, name: str, param: torch.Tensor, gradients: Gradients) -> None:
+        gradient, is_sparse, stored = gradients.by_index()[index], index in gradients.rows, gradients.stored.get(index)
         check_weight(name, param)
         weight = shards.real(param)
         if not is_sparse:  # or it was checked when it was cut into rows
-            check_pair(name, gradient, weight)
+            check_pair(name, gradient, weight, stored)
         overlap.check_storage(f"the gradient of {name}", gradient)
         self.index = index
         self.name = name
@@ -57,11 +60,13 @@ class CheckedTensor:
         self.is_sparse = is_sparse
         self.is_opaque = wrappers.is_opaque(shards.local(param))  # each step then works on a copy, and writes it back
         self.on_kernels = is_dense(gradient) and not gradient.is_neg() and not is_sparse
-        self.gradient = look_of(gradient, is_sparse)
+        self.gradient = _look_of(gradient, is_sparse)
         size = param.numel() * (2 if param.is_complex() else 1)
         ceiling = torch.finfo(floats.arithmetic(weight.dtype)).max
         self.constants = Constants(index, shards.first_element(param), ceiling, max(size, 1), 1, max(size, 1))
-        self.operand = Operand(index, 1, weight.numel(), {}, {})
+        self._scales = {_SCALES: stored.scales.data_ptr()} if stored and stored.scales is not None else {}
+        rows, columns = block_rows(weight) if self._scales else (1, weight.numel())
+        self.operand = Operand(index, rows, columns, {}, self._scales)
         self.layout: Layout | None = None
         self.recipe: passes.Recipe | None = None
         self.spans: list[tuple[int, int]] = []  # of the memory that a step writes
@@ -71,7 +76,14 @@ class CheckedTensor:
         self.is_ours: list[bool] = []  # for each of those keys, whether a step reads it
         self.weight_seen = scan.fingerprint([shards.local(param)])
         self.state_seen = b""
-        self.gradient_seen = _NO_LOOK if is_sparse else scan.looks([gradient]) or _NO_LOOK
+        self.gradient_seen = _NO_LOOK if is_sparse or stored else scan.looks([gradient]) or _NO_LOOK
+
+    def expects(self, gradients: Gradients) -> bool:
+        """Whether its gradient among these is like the one that was checked. Kernels keep the address of scales."""
+        stored = gradients.stored.get(self.index)
+        if stored and stored.scales is not None and stored.scales.data_ptr() != self._scales.get(_SCALES):
+            return False
+        return _look_of(gradients.by_index()[self.index], self.index in gradients.rows) == self.gradient
 
     def bind_state(
         self,
@@ -92,6 +104,8 @@ class CheckedTensor:
             raise ValueError(f"the gradient of {name} is sparse, which this optimizer does not take")
         layout, entry = prepare(name, param, source, options, settings.ema is not None, self.is_sparse, home, gradient)
         self.layout = layout
+        if self._scales and layout.channels_last:
+            raise ValueError(f"{name} became channels_last after its int8 sum was made: make a new Stepper")
         if layout.by_row and not shards.keeps_rows_whole(param):
             raise ValueError(f"{name} is updated row by row, so it can be sharded along dimension 0 only")
         self.recipe = passes.Recipe(
@@ -121,7 +135,7 @@ class CheckedTensor:
         gradient = self._walked(gradient)
         is_taken = all(choice.takes(program, operand, gradient, self.is_sparse) for program in programs)
         self.on_kernels = is_taken and not self.is_opaque
-        self.operand = operand.bare()
+        self.operand = operand._replace(arrays={}, addresses=operand.addresses | self._scales)
         lasting = {key: array for key, array in operand.arrays.items() if not (key == WEIGHT and self.is_opaque)}
         self._extents = {key: overlap.extent(array) for key, array in lasting.items() if array.numel()}
         self.keys = list(entry)
@@ -167,10 +181,15 @@ class CheckedTensor:
         except NOT_A_TENSOR:
             return False
 
-    def live(self, entry: Mapping[Any, Any], gradient: torch.Tensor, rows: torch.Tensor | None) -> Operand:
+    def live(
+        self, entry: Mapping[Any, Any], gradient: torch.Tensor, rows: torch.Tensor | None, stored: StoredSum | None
+    ) -> Operand:
         """With this step's tensors, for an item that is bound anew at each step."""
         operand = self.layout.operand(self.index, self.param, entry) if self.layout else self.operand
         operand = operand._replace(arrays=operand.arrays | {GRADIENT: self._walked(gradient.detach())})
+        if stored and stored.scales is not None:
+            operand.arrays[_SCALES] = stored.scales
+            operand.addresses.update(self._scales)
         if rows is None:
             return operand
         return operand._replace(rows=len(rows), columns=gradient.shape[1:].numel(), row_index=rows)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fusedstep.compiler import passes
+from fusedstep.engine.gradients import Gradients
 from fusedstep.engine.guards import scan
 from fusedstep.engine.guards.checked import CheckedTensor
 from fusedstep.options import GroupOptions, Settings
@@ -30,18 +31,18 @@ class Checker:
         index: int,
         name: str,
         param: torch.Tensor,
-        gradient: torch.Tensor,
-        is_sparse: bool,
+        gradients: Gradients,
         source: Any,
         options: GroupOptions,
     ) -> tuple[CheckedTensor, Entry]:
         """The tensor, and its state as a step needs it. `source`, the state as it is, stays unchanged."""
-        is_new = type(source) is dict and not source and not is_sparse
+        gradient = gradients.by_index()[index]
+        is_new = type(source) is dict and not source and index not in gradients.rows and index not in gradients.stored
         looks = scan.looks([param, gradient]) if is_new and _are_aligned(param, gradient) else None
         if looks is not None and (known := self._kinds.get((options, looks))) is not None:
             entry = known[1].make(param)
             return known[0].twin(index, name, param, entry), entry
-        tensor = CheckedTensor(index, name, param, gradient, is_sparse)
+        tensor = CheckedTensor(index, name, param, gradients)
         entry = tensor.bind_state(source, gradient, options, self._settings, self._home)
         if looks is not None and len(self._kinds) < _KINDS and tensor.layout is not None:
             blank = BlankState.like(entry, param, tensor.layout, options.for_param(name, param))

@@ -17,7 +17,7 @@ import torch
 
 from fusedstep.engine.gradients import Gradients
 from fusedstep.engine.guards import scan
-from fusedstep.engine.guards.checked import NOT_A_TENSOR, CheckedTensor, look_of
+from fusedstep.engine.guards.checked import NOT_A_TENSOR, CheckedTensor
 from fusedstep.parallel import shards
 from fusedstep.util import overlap, wrappers
 
@@ -141,7 +141,7 @@ class Guards:
         if not gradients.rows and chosen.locator.locate(gradients.tensors):
             return True
         pairs = list(zip(chosen.tensors, gradients.tensors, strict=True))
-        if any(look_of(gradient, tensor.index in gradients.rows) != tensor.gradient for tensor, gradient in pairs):
+        if not all(tensor.expects(gradients) for tensor in chosen.tensors):
             return False
         for tensor, gradient in pairs:
             overlap.check_storage(f"the gradient of {tensor.name}", gradient)

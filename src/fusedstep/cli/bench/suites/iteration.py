@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -25,6 +26,8 @@ def cases(setup: Setup) -> Iterator[Case]:
     tokens = setup.model.context if on_gpu else min(setup.model.context, 128)  # so few that the step's share is large
     measure = partial(_in_backward, setup, DTYPES[precision], batch, tokens)
     yield Case(f"{name} {tokens:,} tokens, in_backward=True", 34 * n, measure)
+    measure = partial(_sum_formats, setup, DTYPES[precision], batch, tokens)
+    yield Case(f"{name} {tokens:,} tokens, accumulate=2", 64 * n, measure)
 
 
 def _measure(setup: Setup, dtype: torch.dtype, batch: int) -> Findings:
@@ -60,3 +63,17 @@ def _in_backward(setup: Setup, dtype: torch.dtype, batch: int, tokens: int) -> F
     medians = race([inside, after], setup.repeats, setup.clock)
     extra = 100 * (medians[inside] / medians[after] - 1)
     yield Figure("more time than a step after backward", extra, "%", at_most(3), medians[inside], medians[after])
+
+
+def _sum_formats(setup: Setup, dtype: torch.dtype, batch: int, tokens: int) -> Findings:
+    def enter(sum_format: Any) -> Contender:
+        model = gpt2.Model(setup.model, dtype).to(setup.device)
+        optimizer = fusedstep.AdamW(model.parameters(), lr=1e-5, clip=LIMIT)
+        stepper = fusedstep.Stepper(optimizer, accumulate=2, sum_format=sum_format)
+        return Contender(sum_format, lambda: None, lambda: [stepper.optimize(model(tokens, batch)) for _ in range(2)])
+
+    without, *others = contenders = [enter(each) for each in (None, "fp32", "bf16", "int8")]
+    medians = race(contenders, setup.repeats, setup.clock)
+    for own in others:
+        extra = 100 * (medians[own] / medians[without] - 1)
+        yield Figure(f"more time with sum_format={own.name}", extra, "%", at_most(3), medians[own], medians[without])
