@@ -1,6 +1,7 @@
 """Rules with several passes, over ranks."""
 
 import io
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -191,6 +192,27 @@ def one_rank_records_anew():
         x = torch.randn(16, 8)
         many.optimize(wrapped(x).square().mean()), one.optimize(alone(x).square().mean())
     torch.testing.assert_close(list(shared.parameters()), list(alone.parameters()))
+
+
+@dataclass(frozen=True)
+class RowMeans(fs.rules.Rule):
+    def update(self, w, g, s, step):
+        return w - fs.rules.row_mean(g)
+
+
+class ByRows(fs.rules.RuleOptimizer, rule=RowMeans):
+    pass
+
+
+def a_sharded_vector():
+    param = Parameter(distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)]))
+    param.grad = torch.ones_like(param)
+    with pytest.raises(ValueError, match="its shards cut a row"):
+        ByRows([param]).step()
+
+
+def test_means_of_a_row_that_is_cut_are_refused():
+    on_ranks(2, a_sharded_vector)
 
 
 def test_owners_agree_when_a_matrix_is_frozen_and_one_rank_moves_its_weights():

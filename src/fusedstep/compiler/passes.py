@@ -241,7 +241,17 @@ class Needs:
     predicts: bool
     whole_tensor: bool  # it has a cut, so it cannot take a gradient of some rows only
     all_tensors: bool  # so it cannot run before all gradients exist
-    matrices: bool
+    matrices: bool  # or lines
+    lines: bool  # it has numbers by row or by column
+    results: tuple[Value, ...] = dataclasses.field(compare=False, repr=False)  # the new weight and moments
+
+
+def retrace(rule: Rule) -> None:
+    """Forgets all traces if this static rule no longer computes what it did, as after a global of it has changed."""
+    known, now = needs(rule).results, needs.__wrapped__(rule).results
+    if list(map(id, known)) != list(map(id, now)):  # equal expressions are one object
+        for traces in (needs, update, outline, predict):
+            traces.cache_clear()
 
 
 @cache
@@ -253,7 +263,11 @@ def needs(rule: Rule) -> Needs:
     step = Step(column("lr"), column("t"), column("count"), column("clipped_norm"))
     state = _load_state(trace, rule, formats, w, step.count)
     predicts = symbolic(rule).direction(state, step) is not None
-    nodes = ordered([_new_weight(rule, w, g, state, step), *vars(state).values()])
+    results = (_new_weight(rule, w, g, state, step), *vars(state).values())
+    nodes = ordered(results)
+    for moment in moments:
+        if moment.per == "optimizer":
+            _check_shared(rule, moment.key, getattr(state, moment.key), step)
     from_gradient, squares = {g, step.grad_norm}, False
     for value in nodes:
         found = [arg in from_gradient for arg in value.args]
@@ -261,13 +275,25 @@ def needs(rule: Rule) -> Needs:
         from_gradient |= {value} if any(found) and value.op != "matrix" and value.type != "bool" else set()
     ops = {value.op for value in nodes}
     all_tensors = "over_tensors" in ops or any(moment.per == "optimizer" for moment in moments)
-    matrices = "matrix" in ops or any(value.level.is_line for value in nodes)
+    lines = any(value.level.is_line for value in nodes)
+    matrices = lines or "matrix" in ops
     if matrices and (all_tensors or rule.sparse):
         what = "a sum over all tensors" if all_tensors else "sparse = True"
         raise ValueError(f"{type(rule).__name__} cannot have both {what} and matrices, rows or columns")
     counts_rows = rule.sparse and any(value is step.t for value in nodes)
     predicts &= not (matrices or all_tensors)
-    return Needs(squares, counts_rows, predicts, matrices or not ops.isdisjoint(CUTS), all_tensors, matrices)
+    return Needs(
+        squares, counts_rows, predicts, matrices or not ops.isdisjoint(CUTS), all_tensors, matrices, lines, results
+    )
+
+
+def _check_shared(rule: Rule, key: str, new: Value, step: Step) -> None:
+    sources = ordered([new], lambda value: value.op == "over_tensors")
+    if any(value.op in ("load", "cell") or value is step.grad_norm or value is step.size for value in sources):
+        raise ValueError(
+            f"{type(rule).__name__} gives {key!r}, which is one number for the optimizer, a number of each tensor's "
+            "own: join those with sum_over_tensors"
+        )
 
 
 @cache

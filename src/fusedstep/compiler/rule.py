@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -26,6 +27,9 @@ class Moment:
 
     def __post_init__(self) -> None:
         checks.choice(f"`per` of the moment {self.key!r}", self.per, LEVELS)
+        if not isinstance(self.kind, Kind):
+            name = checks.choice(f"`kind` of the moment {self.key!r}", str(self.kind).upper(), Kind.__members__)
+            object.__setattr__(self, "kind", Kind[name])
         if isinstance(self.initial, str):
             starts = {"element": ("weight", "lr"), "tensor": ("lr",)}.get(self.per, ())
             if self.initial not in starts:
@@ -97,7 +101,7 @@ class Rule:
         raise NotImplementedError
 
     def for_shape(self, shape: tuple[int, ...]) -> Rule:
-        """The rule for a tensor of this shape. It may set a static field, or raise ValueError."""
+        """The rule for a tensor of this shape. It may set any field, or raise ValueError."""
         return self
 
     def matrices(self, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -120,13 +124,20 @@ def inputs(rule: Rule) -> dict[str, float]:
 
 def static(rule: Rule) -> Rule:
     """The rule without its run-time values: equal for all rules that share a kernel."""
-    zeros: dict[str, Any] = dict.fromkeys(_values(rule), 0.0)
-    return dataclasses.replace(rule, **zeros)
+    return _with(rule, dict.fromkeys(_values(rule), 0.0))
 
 
 def symbolic(rule: Rule) -> Rule:
-    symbols: dict[str, Any] = {name: column(f"rule.{name}") for name in _values(rule)}
-    return dataclasses.replace(rule, **symbols)
+    return _with(rule, {name: column(f"rule.{name}") for name in _values(rule)})
+
+
+def _with(rule: Rule, stand_ins: dict[str, Any]) -> Rule:
+    """A `__post_init__` that only checks the options must not see these. One that derives attributes from them must."""
+    if len(vars(rule)) > len(dataclasses.fields(rule)):
+        return dataclasses.replace(rule, **stand_ins)
+    twin = copy.copy(rule)
+    vars(twin).update(stand_ins)
+    return twin
 
 
 def _values(rule: Rule) -> dict[str, float]:

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from fusedstep.backends.base import is_dense
+from fusedstep.compiler import passes
 from fusedstep.compiler.programs import Round, scratch_of
 from fusedstep.compiler.reductions import MatrixFunction
 from fusedstep.compiler.rule import Rule
@@ -51,7 +52,9 @@ def check_matrices(name: str, param: torch.Tensor, rule: Rule) -> None:
         shape = rule.matrices(tuple(param.shape))
         if math.prod(shape) != param.numel() or len(shape) < 2:
             raise ValueError(f"its shape {list(param.shape)} cannot be seen as {list(shape)}")
-        shards.row_group(param)
+        is_sharded = shards.row_group(param) is not None
+        if is_sharded and passes.needs(rule).lines and math.prod(param.shape[1:]) % max(shape[-1], 1):
+            raise ValueError("its shards cut a row, so its rows and columns have no means; see `for_shape`")
     except ValueError as error:
         raise ValueError(f"{name} cannot be updated as a matrix: {error}") from None
 

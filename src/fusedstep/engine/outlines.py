@@ -14,7 +14,7 @@ import torch
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats import floats
 from fusedstep.compiler.programs import Round
-from fusedstep.compiler.rule import Rule
+from fusedstep.compiler.rule import Rule, static
 from fusedstep.engine.params import Groups
 
 
@@ -37,7 +37,7 @@ def of(groups: Groups, clamps: bool) -> list[Outline]:
             continue
         kind = g, param.shape, param.dtype
         if kind not in by_kind:
-            by_kind[kind] = _find(outlines, groups.statics[g].rule, param, clamps)
+            by_kind[kind] = _find(outlines, groups.options[g].rule, param, clamps)
         if (outline := by_kind[kind]) is not None:
             outline.indices.append(index)
     return list(outlines.values())
@@ -49,7 +49,7 @@ def _find(
     if param.dtype.to_real() not in floats.DTYPES:
         return None
     with contextlib.suppress(ValueError):
-        key = rule.for_shape(tuple(param.shape)), floats.arithmetic(param.dtype.to_real())
+        key = static(rule.for_shape(tuple(param.shape))), floats.arithmetic(param.dtype.to_real())
         if key not in outlines:
             outlines[key] = Outline(key[0], passes.needs(key[0]), passes.outline(key[0], clamps, key[1]), [])
         return outlines[key]

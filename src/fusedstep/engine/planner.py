@@ -6,6 +6,7 @@ A tensor joins the plan with its first gradient. At a step where it has none it 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -148,8 +149,20 @@ class Planner:
         values = [rule.inputs(each.rule) | {"tensor_limit": each.tensor_limit or math.inf} for each in options]
         for name in set().union(*values):
             self._write_by_group(name, [each.get(name, 0) for each in values])
+        if any(type(each.rule).for_shape is not rule.Rule.for_shape for each in options):
+            self._write_by_shape(options)
         self._options = options
         self.context = StepContext.of(self._store, self._settings, self._groups, self.context.backends)
+
+    def _write_by_shape(self, options: list[GroupOptions]) -> None:
+        """A rule may have other run-time values for a tensor of some shape."""
+        columns, kinds = self.recorder.buffers.inputs.columns, defaultdict(list)
+        for index, tensor in self.checked.items():
+            kinds[self._param_list.groups[index], tensor.param.shape].append(index)
+        for (group, _), indices in kinds.items():
+            first = self.checked[indices[0]]
+            for name, value in rule.inputs(options[group].for_param(first.name, first.param).rule).items():
+                columns[name][indices] = value
 
     def _write_by_group(self, name: str, values: list[float]) -> None:
         column = self.recorder.buffers.inputs.columns[name]
@@ -189,6 +202,8 @@ class Planner:
         self.checked.update((tensor.index, tensor) for tensor in joining)
         self.recorder.add(joining)
         self._guards.add(joining)
+        if any(type(each.rule).for_shape is not rule.Rule.for_shape for each in self._statics):
+            self._options = None  # the new tensors have yet to get theirs
         self.is_on_gpu = any(device.type == "cuda" for device in self.recorder.devices)
 
         created = {}

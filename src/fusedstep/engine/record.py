@@ -88,7 +88,8 @@ class Recorder:
         self.is_capturable = device.type == "cuda" and all(static.capturable for static in self._statics)
 
     def _make_buffers(self, device: torch.device) -> None:
-        options = dict.fromkeys(name for static in self._statics for name in rule.inputs(static.rule))
+        rules = [each.rule for each in self._statics] + [outline.rule for outline in self._outlines]
+        options = dict.fromkeys(name for each in rules for name in rule.inputs(each))
         input_columns = [*fields.INPUT_COLUMNS, *options, *(f"old.{key}" for key in self._shared_keys)]
         result_columns = [*fields.RESULT_COLUMNS, *(fields.STATS_COLUMNS if self._settings.stats else ())]
         inputs = FieldBuffer(fields.Inputs._fields, input_columns, self._count, device)

@@ -33,7 +33,8 @@ def predicted(
 
     def write(index: int) -> None:
         param, group = groups.param_list.params[index], groups.param_list.groups[index]
-        options, (layout, entry) = groups.options[group], masters.prepared(engine, index)
+        layout, entry = masters.prepared(engine, index)
+        options = groups.options[group].for_param(groups.param_list.names[index], param)
         if count := int(entry[passes.COUNT]):
             lr = groups.rates[group] * engine.settings.factor(engine.store.follow(param_groups)["step"] + 1)
             inputs = {"lr": lr, "count": count, "steps": steps} | rule.inputs(options.rule)

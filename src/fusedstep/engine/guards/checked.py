@@ -102,6 +102,11 @@ class CheckedTensor:
             buckets.check_matrices(name, param, static.rule)
         if self.is_sparse and (needs.whole_tensor or not static.rule.sparse):
             raise ValueError(f"the gradient of {name} is sparse, which this optimizer does not take")
+        late = [each.key for each in static.rule.moments() if each.per == "element" and isinstance(each.initial, str)]
+        if self.is_sparse and late:
+            raise ValueError(
+                f"the gradient of {name} is sparse, so rows that come later would miss {late[0]!r}'s start"
+            )
         layout, entry = prepare(name, param, source, options, settings.ema is not None, self.is_sparse, home, gradient)
         self.layout = layout
         if self._scales and layout.channels_last:

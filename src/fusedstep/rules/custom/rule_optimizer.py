@@ -78,6 +78,8 @@ class RuleOptimizer(Optimizer):
         bound = inspect.Signature([*self._arguments, _KEYWORDS]).bind(params, *args, **keywords)
         bound.apply_defaults()
         super().__init__(params, own_arguments(bound.arguments), **bound.arguments["keywords"])
+        for rule in {static(self._rule(Group(group, self._engine.settings))) for group in self.param_groups}:
+            passes.retrace(rule)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
