@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedstep as fs
@@ -38,6 +38,7 @@ def hidden_layer():
 CHECKPOINTS = {
     "AdamW": (layer(BF16), optimizer_of("AdamW", clip=1.0, ema=0.5, spike_guard=fs.SpikeGuard(warmup=2))),
     "int8": (layer(BF16, (64, 65)), optimizer_of("AdamW", master_weights="compact", state_format="int8")),
+    "int8 by columns": (layer(BF16, (128, 33)), optimizer_of("AdamW", master_weights="compact", state_format="int8")),
     "int4": (layer(BF16, (64, 65)), optimizer_of("AdamW", master_weights="stochastic", state_format="int4")),
     "Adafactor": (layer(), optimizer_of("Adafactor")),
     "Prodigy": (layer(), optimizer_of("Prodigy", lr=1.0, d0=0.01)),
@@ -52,7 +53,8 @@ def sharded(name):
     model = make_model()
     if isinstance(model, nn.ModuleDict):  # FSDP2 refuses a container that has no forward
         model = nn.Sequential(model)
-    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    placement = (lambda param: Shard(param.dim() - 1)) if name.endswith("by columns") else None
+    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)), shard_placement_fn=placement)
     optimizer = make_optimizer(model)
     if hasattr(optimizer, "train"):
         optimizer.train()
@@ -81,10 +83,10 @@ def save_checkpoint(name, folder):
 
 
 def resume_checkpoint(name, folder):
-    """As docs/distributed.md of the release tells users to, and with the call that today's has for changed routing."""
+    """As the release's docs tell users to, and with today's call where routing or shapes have changed."""
     model, optimizer = sharded(name)
     saved = template(model, optimizer)
-    if name == "Muon with many groups":
+    if name in ("Muon with many groups", "int8 by columns"):
         dcp.load({"model": saved["model"]}, checkpoint_id=folder)
         model.load_state_dict(saved["model"])
         optimizer.load_distributed(model, folder)
