@@ -21,7 +21,7 @@ from fusedstep.state import layout, pinned
 from fusedstep.stepper.addition import Addition
 from fusedstep.util import devices, overlap
 
-_KEPT = 256  # additions: the buckets of a backward come round again
+_KEPT = 4  # times the parameters: the gradients in all additions that are kept, as a backward's buckets come again
 
 
 class Sums:
@@ -68,7 +68,7 @@ class Sums:
                 buffers = {key: b for key, g in gradients.items() if (b := self._buffer(key, g)) is not None}
                 others = {key: self._sum(key, g, weight) for key, g in gradients.items() if key not in buffers}
                 addition = Addition(self._engine.settings.backend, buffers, gradients)
-            if len(self._additions) == _KEPT:
+            if sum(map(len, self._additions)) > _KEPT * len(self._params):
                 self._additions.clear()
             self._additions[tuple(gradients)] = addition
         if self._format != "fp32":
