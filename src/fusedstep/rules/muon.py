@@ -264,8 +264,8 @@ class Muon(Optimizer):
         for key in ("normuon", "split_repeats"):
             if defaults[key] is self._implied[key]:
                 del defaults[key]
-        self._router = self._model = None
         super().__init__(params, defaults, **keywords)
+        self._router = self._model = None  # only now: in torch 2.16, Dynamo loses what is set before that call
 
     @classmethod
     def for_model(
@@ -334,11 +334,12 @@ class Muon(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """After `for_model`, a group without names or with vectors is routed as the model was, unless it says how."""
-        model = self._model() if self._model else None
-        if self._router is None or not isinstance(param_group, dict):
+        router = vars(self).get("_router")  # the constructor adds its groups before it sets this
+        if router is None or not isinstance(param_group, dict):
             groups = [param_group]
         else:
-            groups = self._router.route_group(param_group, model, self.param_groups, self.defaults["lr"])
+            model = self._model() if self._model else None
+            groups = router.route_group(param_group, model, self.param_groups, self.defaults["lr"])
         count = len(self.param_groups)
         try:
             for group in groups:

@@ -12,13 +12,17 @@ from fusedstep.compiler.programs import GRADIENT, Array, Program
 from fusedstep.util import devices
 
 _SOUND = 1e-12, 1e12  # a largest element in this range keeps a sum of squares within fp32's
+_SERIAL = 2**14  # elements: torch gives no work this short to several threads
 
 
 def totals(program: Program, gradients: Sequence[torch.Tensor], home: torch.device) -> list[torch.Tensor] | None:
     """Each of the program's totals, as a float64 for each gradient, on `home`. None if they cannot be had this way."""
     has_float64 = devices.sum_type(gradients[0].device) == "f64"
     peaks = torch.stack(internals.for_each("norm")(gradients, math.inf))
-    norms = torch.stack(internals.for_each("norm")(gradients, 2, torch.float64 if has_float64 else None))
+    if gradients[0].is_cpu:
+        norms = torch.stack([_norm_on_one_thread(gradient, has_float64) for gradient in gradients])
+    else:
+        norms = _norms(gradients, has_float64)
     peaks, squares = devices.move(peaks, home).double(), devices.move(norms, home).double().square()
     if not has_float64 and not all(peak == 0 or _SOUND[0] < peak < _SOUND[1] for peak in peaks.tolist()):
         return None
@@ -28,6 +32,16 @@ def totals(program: Program, gradients: Sequence[torch.Tensor], home: torch.devi
         is_narrow = total.value.type == "f32"
         results.append(result.masked_fill(result > torch.finfo(torch.float32).max, math.inf) if is_narrow else result)
     return results
+
+
+def _norms(tensors: Sequence[torch.Tensor], in_float64: bool) -> torch.Tensor:
+    return torch.stack(internals.for_each("norm")(tensors, 2, torch.float64 if in_float64 else None))
+
+
+def _norm_on_one_thread(tensor: torch.Tensor, in_float64: bool) -> torch.Tensor:
+    """In torch 2.16 the last bits of a long norm depend on the number of threads."""
+    norm: torch.Tensor = torch.linalg.vector_norm(_norms(tensor.reshape(-1).split(_SERIAL), in_float64))
+    return norm
 
 
 def measures(program: Program) -> bool:

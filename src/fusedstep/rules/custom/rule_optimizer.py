@@ -18,7 +18,7 @@ from fusedstep.compiler import passes
 from fusedstep.compiler.formats.weights import MASTER_ARRAYS, WEIGHT
 from fusedstep.compiler.programs import GRADIENT
 from fusedstep.compiler.rule import Rule, static
-from fusedstep.optimizer import Optimizer, own_arguments
+from fusedstep.optimizer import Optimizer, engine_of, own_arguments
 from fusedstep.options import GROUP_KEYS, OPTIONS, Group, Scope, show_keywords
 from fusedstep.state import progress
 from fusedstep.util import checks, signatures
@@ -78,7 +78,7 @@ class RuleOptimizer(Optimizer):
         bound = inspect.Signature([*self._arguments, _KEYWORDS]).bind(params, *args, **keywords)
         bound.apply_defaults()
         super().__init__(params, own_arguments(bound.arguments), **bound.arguments["keywords"])
-        for rule in {static(self._rule(Group(group, self._engine.settings))) for group in self.param_groups}:
+        for rule in {static(self._rule(Group(group, engine_of(self).settings))) for group in self.param_groups}:
             passes.retrace(rule)
 
     @classmethod
