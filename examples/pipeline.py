@@ -87,7 +87,7 @@ def train(module: nn.Module, corpus: Corpus, mode: str, seed: int, steps: int) -
             # While the pipeline fills, there is no update yet to predict from, and this changes nothing.
             ahead = optimizer.predicted(lag) if mode == "predicted" else contextlib.nullcontext()
             with ahead, stashing(module):
-                output = stage.forward_one_chunk(slot, (rows[:, :-1],), save_forward_output=False)
+                output = stage.forward_one_chunk(slot, (rows[:, :-1].contiguous(),), {}, save_forward_output=False)
             sending[slot] += start(stage.get_fwd_send_ops(slot))
         if tick >= lag:
             slot = (tick - lag) % depth

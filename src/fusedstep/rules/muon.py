@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Self, Unpack
 
-from fusedstep.compat import added_groups
+from fusedstep.compat import added_groups, internals
 from fusedstep.optimizer import Optimizer, engine_of, own_arguments
 from fusedstep.options import OPTIONS, Group, GroupOptions, Keywords, KeywordsButCapturable, show_keywords
 from fusedstep.rules import (
@@ -313,6 +313,7 @@ class Muon(Optimizer):
         optimizer._adopt(router, model)
         return optimizer
 
+    @internals.uncompiled
     def _adopt(self, router: routing.Router, model: torch.nn.Module | None) -> None:
         self._router = router
         if model is not None:

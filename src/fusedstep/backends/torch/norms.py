@@ -19,10 +19,7 @@ def totals(program: Program, gradients: Sequence[torch.Tensor], home: torch.devi
     """Each of the program's totals, as a float64 for each gradient, on `home`. None if they cannot be had this way."""
     has_float64 = devices.sum_type(gradients[0].device) == "f64"
     peaks = torch.stack(internals.for_each("norm")(gradients, math.inf))
-    if gradients[0].is_cpu:
-        norms = torch.stack([_norm_on_one_thread(gradient, has_float64) for gradient in gradients])
-    else:
-        norms = _norms(gradients, has_float64)
+    norms = _norms([_shortened(gradient, has_float64) for gradient in gradients], has_float64)
     peaks, squares = devices.move(peaks, home).double(), devices.move(norms, home).double().square()
     if not has_float64 and not all(peak == 0 or _SOUND[0] < peak < _SOUND[1] for peak in peaks.tolist()):
         return None
@@ -38,10 +35,10 @@ def _norms(tensors: Sequence[torch.Tensor], in_float64: bool) -> torch.Tensor:
     return torch.stack(internals.for_each("norm")(tensors, 2, torch.float64 if in_float64 else None))
 
 
-def _norm_on_one_thread(tensor: torch.Tensor, in_float64: bool) -> torch.Tensor:
-    """In torch 2.16 the last bits of a long norm depend on the number of threads."""
-    norm: torch.Tensor = torch.linalg.vector_norm(_norms(tensor.reshape(-1).split(_SERIAL), in_float64))
-    return norm
+def _shortened(tensor: torch.Tensor, in_float64: bool) -> torch.Tensor:
+    """It has the same norm. On a CPU, the last bits of a long one in torch 2.16 depend on the number of threads."""
+    is_long = tensor.is_cpu and tensor.numel() > _SERIAL
+    return _norms(tensor.reshape(-1).split(_SERIAL), in_float64) if is_long else tensor
 
 
 def measures(program: Program) -> bool:
