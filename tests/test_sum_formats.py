@@ -315,13 +315,14 @@ def test_offloading_changes_no_bit(format, kernels):
 
 @pytest.mark.gpu
 def test_with_all_offloaded_the_gpu_has_the_weights_and_one_bucket():
-    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(96))).to("cuda", BF16)
-    stepper = fs.Stepper(
-        fs.from_spec(model, SMALLEST + ",offload=1"), accumulate=2, sum_format="int8", offload_sums=True
-    )
+    """Counts and tables take some kilobytes a tensor, which would outweigh the gradients of small ones."""
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(48))).to("cuda", BF16)
+    optimizer = fs.from_spec(model, SMALLEST + ",offload=1")
+    stepper = fs.Stepper(optimizer, accumulate=2, sum_format="int8", offload_sums=True)
+    gc.collect()  # or what earlier tests have left would be freed on the way, and hide a part of the peak
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     for _ in range(2):
         stepper.optimize(sum(param.sum() for param in model.parameters()))
     assert stepper.report.applied
-    assert (torch.cuda.max_memory_allocated() - before) / (96 * 64 * 64) < 0.4
+    assert (torch.cuda.max_memory_allocated() - before) / (48 * 256 * 256) < 0.4
