@@ -26,7 +26,7 @@ def some_parameters(device="cpu", dtype=torch.float32):
 
 
 def sums_of(stepper):
-    """In float64, from the state dict, as docs/checkpoints.md describes it."""
+    """In float64, from the state dict, as docs/checkpoint-format.md describes it."""
     window, found = stepper.state_dict()["window"], []
     for name, values in window["sums"].items():
         values = values.cpu()

@@ -1,4 +1,4 @@
-"""State dicts. docs/checkpoints.md describes the format."""
+"""State dicts. docs/checkpoint-format.md describes the format."""
 
 from __future__ import annotations
 

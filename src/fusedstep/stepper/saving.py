@@ -1,4 +1,4 @@
-"""A Stepper's state dict. docs/checkpoints.md describes the format."""
+"""A Stepper's state dict. docs/checkpoint-format.md describes the format."""
 
 from __future__ import annotations
 
