@@ -14,6 +14,7 @@ import fusedstep as fs
 from fusedstep.schedules import (
     CosineRestarts,
     PiecewiseConstant,
+    Ramp,
     WarmupConstant,
     WarmupCosine,
     WarmupExponential,
@@ -52,6 +53,7 @@ FORMULAS = [
     (PiecewiseConstant([], [0.3]), lambda k: 0.3),
     (WarmupConstant(7), lambda k: min(1, k / 7)),
     (WarmupConstant(0), lambda k: 1),
+    (Ramp(0.5, 2, 30), lambda k: min(0.5 + k / 20, 2)),
     (WarmupLinear(10, 100, 0.2), lambda k: np.interp(k, [0, 10, 100], [0, 1, 0.2])),
     (WarmupLinear(0, 100), lambda k: max(1 - k / 100, 0)),
     (WarmupLinear(10, 10), lambda k: k / 10 if k <= 10 else 0),

@@ -20,6 +20,7 @@ from fusedstep.backends import choice
 from fusedstep.compat import inherit, internals, modes, old_pickles, set_state_dict
 from fusedstep.compiler import passes
 from fusedstep.compiler.rule import Rule
+from fusedstep.engine import scheduling
 from fusedstep.engine.engine import Engine
 from fusedstep.engine.gradients import read_pairs
 from fusedstep.engine.params import Groups, ParamList, shared_keys
@@ -75,6 +76,7 @@ class Optimizer(torch.optim.Optimizer):
     _fixed: ClassVar[Mapping[str, Any]] = {}  # options that no checkpoint or pickle may change
     _implied: ClassVar[Mapping[str, Any]] = {}  # options that groups and checkpoints leave out at these values
     _more_options: ClassVar[Collection[str]] = ()  # that a group may have, though the constructor does not
+    _unscheduled: ClassVar[Collection[str]] = ()  # numbers of a group that give its state its meaning
     _rule_fields: ClassVar[Collection[str]] = ()  # keys of a group that only the rule reads, whatever their names
 
     def __init_subclass__(cls, **arguments: Any) -> None:
@@ -105,6 +107,9 @@ class Optimizer(torch.optim.Optimizer):
         self._chosen: Collection[str] = given.keys()
         super().__init__(params, defaults)
         del self._chosen
+        if isinstance(schedules := self._engine.settings.schedule, dict):
+            shared = shared_keys(map(self._check_options, self.param_groups))
+            scheduling.check(schedules, self.param_groups, [*shared, *self._unscheduled])
         choice.require(self._engine.settings.backend, set())
 
     def _start(self, settings: Settings) -> None:
@@ -206,7 +211,7 @@ class Optimizer(torch.optim.Optimizer):
         known = {*self.defaults, *self._more_options, *OPTIONS, *GROUP_KEYS, progress.KEY}
         usual = {*known, *_SCHEDULERS_KEYS}
         for key, value in group.items():
-            if key in SETTINGS and (key not in self.defaults or callable(value)):
+            if key in SETTINGS and (key not in self.defaults or callable(value) or isinstance(value, Mapping)):
                 # ZeroRedundancyOptimizer puts the constructor's keywords into the groups, copies them back from
                 # here, and saves them. A process group cannot be saved, so a marker takes their place.
                 is_marker = isinstance(value, str) and value == _SEE_OPTIMIZER

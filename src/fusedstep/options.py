@@ -8,7 +8,7 @@ docstrings, specs, checks and checkpoints. To add a keyword, add a row to it, an
 import dataclasses
 import enum
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Annotated, Any, TypedDict, get_args, get_type_hints
@@ -65,6 +65,12 @@ def _clip(name: str, value: Any) -> Clip:
 
 
 def _schedule(name: str, value: object) -> object:
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _function(f"{name}[{key!r}]", each) for key, each in value.items()} or None
+    return _function(name, value)
+
+
+def _function(name: str, value: object) -> object:
     if not callable(value) or isinstance(value, type):
         raise ValueError(f"invalid {name}: {checks.shown(value)} (it must be a function from a step to a factor)")
     return value
@@ -201,12 +207,13 @@ class KeywordsButCapturable(_KeywordsOfAll, total=False):
     """For a constructor that lists `capturable` itself, as many of torch's do. A type checker allows no overlap."""
 
     schedule: Annotated[
-        Callable[[int], float] | None,
+        Callable[[int], float] | Mapping[str, Callable[[int], float]] | None,
         Option(
             default=None,
             scope=Scope.OPTIMIZER,
             check=_or_none(_schedule),
-            meaning="A function from the number of an update, counted from 1, to a factor on the learning rate.",
+            meaning="A function from the number of an update, counted from 1, to a factor on the learning rate. "
+            'A dict such as {"lr": f, "momentum": g} puts such factors on any numbers of the groups.',
         ),
     ]
 
@@ -268,7 +275,7 @@ class Settings:
     """The options of `Scope.OPTIMIZER`, checked. They hold for all of an optimizer's groups."""
 
     clip: Clip | None = OPTIONS["clip"].default
-    schedule: Callable[[int], float] | None = OPTIONS["schedule"].default
+    schedule: Callable[[int], float] | dict[str, Callable[[int], float]] | None = OPTIONS["schedule"].default
     seed: int = OPTIONS["seed"].default
     backend: str = OPTIONS["backend"].default
     stats: bool = OPTIONS["stats"].default
@@ -295,11 +302,6 @@ class Settings:
     def decay(self, step: int) -> float:
         """Of the moving average, at the update with this number."""
         return min(self.ema or 0.0, step / (step + self.ema_warmup))
-
-    def factor(self, step: int) -> float:
-        if self.schedule is None:
-            return 1.0
-        return checks.number(f"schedule factor at step {step}", self.schedule(step))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Learning-rate schedules: pure functions from a step to a factor on the rate.
+"""Schedules: pure functions from a step to a factor on the learning rate, or on another number of a group.
 
 An optimizer's `schedule=` asks for step 1 first, and torch's `LambdaLR` for step 0. Schedules multiply with `*`.
 
@@ -22,6 +22,7 @@ from fusedstep.util import checks
 __all__ = [
     "CosineRestarts",
     "PiecewiseConstant",
+    "Ramp",
     "WarmupConstant",
     "WarmupCosine",
     "WarmupExponential",
@@ -162,6 +163,26 @@ class WarmupConstant(_Schedule):
 
     def _factor(self, k: float) -> float:
         return _ramp(k, self.warmup)
+
+
+@dataclass(frozen=True, slots=True)
+class Ramp(_Schedule):
+    """A line from `start` at step 0 to `end` at `steps`, then `end`. It suits a momentum or a weight decay."""
+
+    start: float
+    end: float
+    steps: int
+
+    def __post_init__(self) -> None:
+        self._keep(
+            start=checks.number("start", self.start),
+            end=checks.number("end", self.end),
+            steps=checks.integer("steps", self.steps, low=1),
+        )
+
+    def _factor(self, k: float) -> float:
+        share = _ramp(k, self.steps)
+        return (1 - share) * self.start + share * self.end
 
 
 @dataclass(frozen=True, slots=True)

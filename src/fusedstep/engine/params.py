@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
+from fusedstep.engine import scheduling
 from fusedstep.engine.shared import SharedNumbers
 from fusedstep.options import Group, GroupOptions, Settings
 from fusedstep.parallel.owners import Copies
+from fusedstep.state.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Groups:
         self.options: list[GroupOptions] = []
         self.statics: list[GroupOptions] = []
         self.rates: list[float] = []
-        self.is_volatile = False  # an option, such as a tensor, can change while it stays the same object
+        self.is_volatile = False  # an option can change while the groups do not, as a tensor or a scheduled one does
         self.shared_keys: dict[str, float] = {}  # the rules' numbers for the whole optimizer, with their first values
         self.shared_numbers = SharedNumbers()
         self.replicas: Copies | None = None  # where they are known, their ranks share the work on matrices
@@ -125,12 +127,13 @@ class Groups:
                 self.param_list = param_list
         return self.param_list
 
-    def read(self, groups: Sequence[dict[str, Any]], settings: Settings) -> None:
+    def read(self, groups: Sequence[dict[str, Any]], settings: Settings, record: Progress | None = None) -> None:
+        """With `record`, scheduled options are as at the step that follows this progress."""
         self.shared_numbers.groups = groups
         if settings is not self._settings or not self._is_unchanged(groups):
-            self._read_afresh(groups, settings)
+            self._read_afresh(groups, settings, record)
         elif self.is_volatile:
-            self._read_options_of(groups, settings)
+            self._read_options_of(groups, settings, record)
         rates = []
         for group in groups:
             rate = group.get("lr")
@@ -154,20 +157,24 @@ class Groups:
             return False
         return len(params) == len(self._params) and all(map(is_, params, self._params))
 
-    def _read_afresh(self, groups: Sequence[dict[str, Any]], settings: Settings) -> None:
+    def _read_afresh(self, groups: Sequence[dict[str, Any]], settings: Settings, record: Progress | None) -> None:
         self.read_params(groups)
         if settings is not self._settings:
             self._known = {}
         self._copies = None
         self._settings = settings
-        self._read_options_of(groups, settings)
+        self._read_options_of(groups, settings, record)
         self._params = [param for group in groups for param in group["params"]]
         # Comparing tensors would compute, so the parameters are compared apart. The others change at every step.
         free_keys = ["params", "lr", *self.shared_keys]
         self._copies = [(_copy(group), [key for key in free_keys if key in group]) for group in groups]
 
-    def _read_options_of(self, groups: Sequence[dict[str, Any]], settings: Settings) -> None:
+    def _read_options_of(self, groups: Sequence[dict[str, Any]], settings: Settings, record: Progress | None) -> None:
         options, known = [], {}
+        schedules = scheduling.of_options(settings.schedule)
+        step = record["step"] + 1 if schedules and record else None
+        if step:
+            groups = scheduling.options(schedules, groups, step)
         for g, group in enumerate(groups):
             source = [*group, *(value for key, value in group.items() if key != "lr")]
             source += [
@@ -177,12 +184,17 @@ class Groups:
                 known[g] = self._known[g]
                 options.append(known[g][1])
                 continue
-            options.append(self._read_options(reader := Group(group, settings)))
+            try:
+                options.append(self._read_options(reader := Group(group, settings)))
+            except ValueError as error:
+                if not step:
+                    raise
+                raise ValueError(f"at step {step} of the schedule of {', '.join(schedules)}: {error}") from None
             if not reader.is_volatile:
                 known[g] = source, options[-1]
         self.options = options
         self._known = known
-        self.is_volatile = len(known) < len(groups)
+        self.is_volatile = len(known) < len(groups) or bool(schedules)
         if (statics := [each.static for each in options]) != self.statics:
             self.statics = statics
             self.shared_keys = shared_keys(options)

@@ -148,7 +148,7 @@ class Replay:
         else:
             inputs = inputs_of(context.settings, record, may_be_template=False)
             if context.settings.schedule is not None:
-                rates = scheduled(rates, context.settings, record)
+                rates = scheduled(rates, param_groups, context.settings, record)
             self._planner.write_rates(rates)
             self._buffers.write(inputs)
             self._call(state, [*map(_grad, context.param_list.params)], [])

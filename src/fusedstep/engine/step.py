@@ -12,6 +12,7 @@ import torch
 from fusedstep.compat import internals
 from fusedstep.compiler.fields import Inputs
 from fusedstep.compiler.formats import noise
+from fusedstep.engine import scheduling
 from fusedstep.engine.gradients import Gradients, Total
 from fusedstep.engine.guards.scan import mark_written
 from fusedstep.engine.plan import Meeting, Plan
@@ -22,7 +23,7 @@ from fusedstep.options import Settings
 from fusedstep.parallel import ranks
 from fusedstep.spike_guard import threshold
 from fusedstep.state.progress import Progress, read_history
-from fusedstep.util import devices
+from fusedstep.util import checks, devices
 
 if TYPE_CHECKING:
     from fusedstep.engine.engine import Engine
@@ -51,8 +52,12 @@ def inputs_of(settings: Settings, record: Progress, may_be_template: bool) -> In
     )
 
 
-def scheduled(rates: list[float], settings: Settings, record: Progress) -> list[float]:
-    factor = settings.factor(record["step"] + 1)
+def scheduled(rates: list[float], groups: list[dict[str, Any]], settings: Settings, record: Progress) -> list[float]:
+    """The groups' rates at the step that follows this progress."""
+    schedule, step = settings.schedule, record["step"] + 1
+    if not callable(schedule):
+        return scheduling.rates(schedule or {}, groups, rates, step)
+    factor = checks.number(f"schedule factor at step {step}", schedule(step))
     return [rate * factor for rate in rates]
 
 
@@ -68,15 +73,16 @@ class OptimizerStep:
     def __init__(self, engine: Engine, param_groups: list[dict[str, Any]], known: KnownInputs, mode: Mode) -> None:
         settings, groups, store = engine.settings, engine.groups, engine.store
         record = store.follow(param_groups) if mode.updates else store.progress
-        groups.read(param_groups, settings)
+        groups.read(param_groups, settings, record)
         self.engine = engine
         self.results: list[Result] = []  # one for each run
         self._record = record
         self._known = known
         self._mode = mode
         self._created: dict[int, torch.Tensor] = {}  # the parameters that were given state for this run, by index
-        self._rates = groups.rates if settings.schedule is None else scheduled(groups.rates, settings, record)
-        self._inputs = inputs_of(settings, record, may_be_template=not any(groups.rates) and store.is_empty())
+        rates = groups.rates
+        self._rates = rates if settings.schedule is None else scheduled(rates, param_groups, settings, record)
+        self._inputs = inputs_of(settings, record, may_be_template=not any(rates) and store.is_empty())
         if known:
             self._from_tensors = {name: value for name, value in known.items() if isinstance(value, torch.Tensor)}
             numbers: dict[str, Any] = {name: known[name] for name in known.keys() - self._from_tensors.keys()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,7 +79,7 @@ class BertAdam(Optimizer):
         warmup: The share of `t_total` over which the learning rate rises, or -1 for none.
         t_total: The number of updates in the run, or -1 for a constant learning rate.
         schedule: What follows the warm-up: "warmup_linear", "warmup_constant" or "warmup_cosine". A function from the
-            number of an update to a factor replaces the built-in schedule, as in the other optimizers.
+            number of an update to a factor, or a dict of them, replaces the built-in schedule.
         b1: The decay of the average m.
         b2: The decay of the average v.
         e: Keeps the divisor above zero.
@@ -107,7 +107,7 @@ class BertAdam(Optimizer):
         lr: float | torch.Tensor,
         warmup: float = -1,
         t_total: int = -1,
-        schedule: str | Callable[[int], float] | None = "warmup_linear",
+        schedule: str | Callable[[int], float] | Mapping[str, Callable[[int], float]] | None = "warmup_linear",
         b1: float = 0.9,
         b2: float = 0.999,
         e: float = 1e-6,
@@ -116,7 +116,9 @@ class BertAdam(Optimizer):
         **keywords: Unpack[KeywordsButSchedule],
     ) -> None:
         defaults = own_arguments(locals())
-        if callable(schedule):
+        if isinstance(schedule, Mapping) and "lr" not in schedule and t_total != -1:
+            raise ValueError("a dict as schedule= replaces the built-in one, so with t_total it needs the key 'lr'")
+        if callable(schedule) or isinstance(schedule, Mapping):
             super().__init__(params, defaults | {"schedule": None}, schedule=schedule, **keywords)
         else:
             super().__init__(params, defaults, **keywords)

@@ -66,6 +66,8 @@ class AdamWScheduleFreeRule(SGDScheduleFreeRule):
 class ScheduleFree(Optimizer):
     """It starts in training mode. Call `eval()` before evaluating or saving the model, and `train()` to go on."""
 
+    _unscheduled = ("momentum", "betas[0]")  # the average is not stored, but worked out with this number
+
     @internals.uncompiled
     def eval(self) -> None:
         """Puts the average in place of the weights: of all of them, or after an error, of none."""

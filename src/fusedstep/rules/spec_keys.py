@@ -19,12 +19,15 @@ _SCHEDULES: dict[str, Any] = {
     "warmup_stable_decay": schedules.WarmupStableDecay,
     "warmup_exponential": schedules.WarmupExponential,
     "cosine_restarts": schedules.CosineRestarts,
+    "ramp": schedules.Ramp,
 }
-_OF_ANY_GROUP = ("lr", "weight_decay", "eps", "master_weights", "state_format", "offload", "caution", "cautious_decay")
+_STORAGE = ("master_weights", "state_format", "offload")
+_OF_ANY_GROUP = ("name", "lr", "weight_decay", "eps", "caution", "cautious_decay", *_STORAGE)
 _OF_MUON = ("momentum", "nesterov", "ns_steps", "normuon", "batched", "split", "split_dim", "split_repeats")
 _OF_AN_OVERRIDE = (*_OF_ANY_GROUP, *_OF_MUON)
 _ADAMW_BETAS = (0.9, 0.95)  # as Muon's AdamW groups have them
 _OVERRIDE = re.compile(r"overrides\s*\[(.+)\]\s*(?:\.\s*(\w+))?", re.IGNORECASE)
+_SCHEDULE_OF = re.compile(r"schedule\[(.+)\](?:\.\w+)?")
 
 
 def _fields(cls: Any) -> list[str]:
@@ -32,6 +35,7 @@ def _fields(cls: Any) -> list[str]:
 
 
 SCHEDULE = list(dict.fromkeys(f"schedule.{name}" for cls in _SCHEDULES.values() for name in _fields(cls)))
+SCHEDULE += ["schedule[OPTION]"]
 SPIKE_GUARD = [f"spike_guard.{name}" for name in _fields(SpikeGuard)]
 ROUTING = [*(f"adamw.{name}" for name in (*_OF_ANY_GROUP, "beta1", "beta2")), "overrides[PATTERN]"]
 
@@ -50,6 +54,8 @@ def normal(key: str) -> str:
 
 def listed_as(key: str) -> str:
     """The form that a key has in a list of valid ones."""
+    if _SCHEDULE_OF.fullmatch(key):
+        return "schedule[OPTION]"
     return "overrides[PATTERN]" if _OVERRIDE.fullmatch(key) else key
 
 
@@ -59,18 +65,33 @@ def _take(options: dict[str, Any], option: str) -> dict[str, Any]:
 
 
 def build_schedule(options: dict[str, Any]) -> None:
-    """Puts a schedule in place of its name and its parts."""
-    name, parts = options.get("schedule"), _take(options, "schedule")
-    if not parts and not isinstance(name, str):
+    """Puts a schedule in place of its name and its parts, or a dict of them if other options than the rate have one."""
+    if (of_rate := _schedule(options, "schedule")) is not None:
+        options["schedule"] = of_rate
+    targets = dict.fromkeys(match[1] for key in options if (match := _SCHEDULE_OF.fullmatch(key)))
+    if not targets:
         return
-    name = checks.choice("schedule", name, _SCHEDULES)
+    found = dict(of_rate) if isinstance(of_rate, Mapping) else {} if of_rate is None else {"lr": of_rate}
+    for target in targets:
+        if target in found:
+            raise ValueError(f"the schedule of {target} is given twice")
+        found[target] = _schedule(options, f"schedule[{target}]")
+        del options[f"schedule[{target}]"]
+    options["schedule"] = {target: each for target, each in found.items() if each is not None}
+
+
+def _schedule(options: dict[str, Any], option: str) -> Any:
+    name, parts = options.get(option), _take(options, option)
+    if not parts and not isinstance(name, str):
+        return name
+    name = checks.choice(option, name, _SCHEDULES)
     cls = _SCHEDULES[name]
     for key in sorted(parts.keys() - _fields(cls)):
-        raise ValueError(unknown(f"{name} option", f"schedule.{key}", [f"schedule.{each}" for each in _fields(cls)]))
+        raise ValueError(unknown(f"{name} option", f"{option}.{key}", [f"{option}.{each}" for each in _fields(cls)]))
     for field in dataclasses.fields(cls):
         if field.default is dataclasses.MISSING and field.name not in parts:
-            raise ValueError(f"schedule={name} has no default for {field.name}: add 'schedule.{field.name}=...'")
-    options["schedule"] = cls(**parts)
+            raise ValueError(f"{option}={name} has no default for {field.name}: add '{option}.{field.name}=...'")
+    return cls(**parts)
 
 
 def build_spike_guard(options: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from fusedstep.compiler import passes, rule
 from fusedstep.compiler.formats.weights import WEIGHT
 from fusedstep.engine.engine import Engine
 from fusedstep.engine.guards.scan import mark_written
+from fusedstep.engine.step import scheduled
 from fusedstep.parallel import fsdp, shards
 from fusedstep.util import checks, overlap, wrappers
 from fusedstep.util.signals import Uninterrupted
@@ -36,7 +37,7 @@ def predicted(
         layout, entry = masters.prepared(engine, index)
         options = groups.options[group].for_param(groups.param_list.names[index], param)
         if count := int(entry[passes.COUNT]):
-            lr = groups.rates[group] * engine.settings.factor(engine.store.follow(param_groups)["step"] + 1)
+            lr = scheduled(groups.rates, param_groups, engine.settings, engine.store.follow(param_groups))[group]
             inputs = {"lr": lr, "count": count, "steps": steps} | rule.inputs(options.rule)
             rounds = passes.predict(options.static.rule, layout.weights, layout.moments, layout.counts_rows)
             run_once(rounds, operand := layout.operand(0, param, entry), inputs)
@@ -102,7 +103,8 @@ def _buffers_replaced(engine: Engine, model: torch.nn.Module | None) -> Iterator
 def _replaced(engine: Engine, param_groups: ParamGroups, name: str, write: Callable[[int], None]) -> Iterator[None]:
     modes.refuse_fake(f"{name}()")
     with modes.set_aside():
-        engine.groups.read(param_groups, engine.settings)
+        record = engine.store.follow(param_groups) if name == "predicted" else None  # for scheduled options
+        engine.groups.read(param_groups, engine.settings, record)
     params = engine.groups.param_list.params
     originals: dict[torch.Tensor, torch.Tensor] = {}
     with engine.showing(name):
