@@ -70,6 +70,7 @@ def stack(width=512):
         ("adamw,clip=1", torch.float32, 1, 512),
         ("adamw,clip=1,master_weights=stochastic,state_format=int8", torch.bfloat16, 1, 1024),
         ("adamw,clip=1,state_format=bf16", torch.bfloat16, 2, 512),
+        ("adamw,clip=1,state_format=bf16,sum_format=int8", torch.bfloat16, 2, 512),
         ("adafactor", torch.float32, 1, 512),
         ("muon", torch.float32, 1, 1024),
         ("muon", torch.float32, 1, 256),
@@ -117,7 +118,7 @@ def fit(tmp_path, capsys):
     def fit(*words, config=LLAMA_7B, status=0):
         (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
         assert main(["fit", str(tmp_path), *words]) == status
-        return capsys.readouterr()[status].splitlines()
+        return capsys.readouterr()[status == 1].splitlines()
 
     return fit
 
@@ -125,7 +126,7 @@ def fit(tmp_path, capsys):
 def test_a_folder_a_file_and_a_config_are_the_same_model(fit, tmp_path):
     lines = fit("--memory", "80GB")
     assert "6,738,415,616 parameters in bf16" in lines[0] and "Activations are not counted" in lines[-3]
-    assert lines[3].split()[1::2] == ["13.48", "13.48", "67.38", "0.0", "94.34", "no"]
+    assert lines[3].split()[:-1:2] == ["13.48", "13.48", "67.38", "0.0", "0.0", "94.34", "no"]
     config = pytest.importorskip("transformers").AutoConfig.from_pretrained(tmp_path)
     assert fs.estimate(tmp_path) == fs.estimate(str(tmp_path / "config.json")) == fs.estimate(config)
 
@@ -135,19 +136,38 @@ def test_a_folder_a_file_and_a_config_are_the_same_model(fit, tmp_path):
     [
         ("--memory 80GB", "use: adamw,master_weights=exact,state_format=bf16"),
         ("--memory 42GB", "use: adamw,master_weights=stochastic,state_format=int8"),
-        ("--memory 30gib --optimizer lion", "use: lion,master_weights=exact,state_format=bf16,offload=true"),
+        ("--memory 30gib --optimizer lion", "use: lion,master_weights=stochastic,state_format=int8,sum_format=int8"),
         ("--memory 24GB --gpus 8", "use: adamw,master_weights=exact,state_format=fp32"),
         ("--memory 1TB --optimizer state_format=int8 --precision fp32", "in fp32, and use: adamw,state_format=int8"),
-        ("--memory 24GB", "the smallest choice needs 26.95 GB. Try more --gpus, or LoRA."),
+        ("--memory 27GB", "use: adamw,state_format=bf16,offload=true"),
+        ("--memory 16GB", "use: adamw,state_format=bf16,offload=true,sum_format=bf16,offload_sums=true"),
+        ("--memory 16GB --lora 16", "use: adamw,state_format=fp32"),
     ],
 )
 def test_fit_ends_with_the_keywords_that_fit(fit, words, ending):
     assert fit(*words.split())[-1].endswith(ending)
 
 
+def test_fit_has_an_exit_status_of_its_own_when_nothing_fits(fit):
+    assert fit("--memory", "8GB", status=3)[-1].endswith("Try more --gpus, or --lora.")
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_fit_counts_the_adapters_that_peft_makes(fit, tmp_path, kind):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    lines = fit("--memory", "80GB", "--lora", "8", config={"model_type": kind, "num_hidden_layers": 2})
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+        model = peft.get_peft_model(model.bfloat16(), peft.LoraConfig(r=8, target_modules="all-linear"))
+    assert f"and {model.get_nb_trainable_parameters()[0]:,} of LoRA" in lines[0]
+    assert lines[3].split()[4] == f"{fs.estimate(model).state / 1e6:.1f}"
+
+
 @pytest.mark.parametrize(
     ("words", "config", "cause"),
     [
+        ("--memory 24GB --lora 0", LLAMA_7B, "invalid --lora"),
         ("--memory 24", LLAMA_7B, "with a unit"),
         ("--memory 24GB --gpus 0", LLAMA_7B, "invalid --gpus"),
         ("--memory 24GB --optimizer muno", LLAMA_7B, "did you mean 'muon'"),

@@ -217,3 +217,24 @@ def test_an_error_offers_only_keys_that_a_string_can_set(name):
 def test_the_spec_must_be_a_string():
     with pytest.raises(TypeError, match="invalid spec: None"):
         build(None)
+
+
+def test_a_stepper_keeps_the_sums_that_the_spec_asks_for():
+    def summed(spec, **options):
+        weight = torch.nn.Parameter(torch.ones(64, 64))
+        stepper = fs.Stepper(fs.from_spec([weight], spec), accumulate=2, **options)
+        stepper.optimize(weight.sum())
+        return stepper.state_dict()["window"]["sums"].popitem()[1].dtype
+
+    assert summed("adamw,sum_format=INT8") is torch.int8
+    assert summed("adamw,sum_format=int8", sum_format="bf16") is torch.bfloat16
+    assert summed("adamw,sum_format=none,offload_sums=false") is torch.float32
+
+
+def test_a_bare_step_warns_that_it_keeps_no_sums():
+    weight = torch.nn.Parameter(torch.ones(3))
+    optimizer = fs.from_spec([weight], "sgd,lr=0.5,sum_format=int8")
+    weight.sum().backward()
+    with pytest.warns(RuntimeWarning, match="need a Stepper"):
+        optimizer.step()
+    assert weight.tolist() == [0.5] * 3

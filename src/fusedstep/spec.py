@@ -12,7 +12,8 @@ from torch import nn
 from torch.optim.optimizer import ParamsT
 
 from fusedstep import schedules
-from fusedstep.optimizer import Optimizer
+from fusedstep.compiler.formats import sum_formats
+from fusedstep.optimizer import Optimizer, engine_of
 from fusedstep.options import OPTIONS
 from fusedstep.rules import spec_keys
 from fusedstep.rules.adadelta import Adadelta
@@ -42,6 +43,7 @@ _LONGEST = 4096  # characters
 # A string sets each number of these by a key of its own, such as `beta1`.
 _NUMBERED = {"betas": "beta", "eps": "eps", "etas": "eta", "step_sizes": "step_size"}
 _ONLY_AS_KEYWORDS = ("betas", "adamw", "overrides", "ema_buffers", "norm_group")
+SUM_KEYS = ("sum_format", "offload_sums")  # not the optimizer's own: a Stepper or a trainer's adapter acts on them
 
 
 def _inverse_sqrt(
@@ -93,7 +95,7 @@ class _Recipe:
         if self.has_model and issubclass(self.cls, Muon):
             keys += [*_defaults(self.cls.for_model), *spec_keys.ROUTING]
         # The signature of a user's subclass may hide the common keywords behind a `**`.
-        keys += [*OPTIONS, *spec_keys.SPIKE_GUARD, *(spec_keys.SCHEDULE if self.takes_schedules() else ())]
+        keys += [*OPTIONS, *SUM_KEYS, *spec_keys.SPIKE_GUARD, *(spec_keys.SCHEDULE if self.takes_schedules() else ())]
         return list(dict.fromkeys(keys))
 
     def numbered(self) -> dict[str, dict[str, Any]]:
@@ -169,9 +171,25 @@ def from_spec(params: ParamsT | nn.Module, spec: str, **keywords: Any) -> Optimi
     ('AdamW', 0.0001, (0.9, 0.98))
     """
     cls, options = read(spec, keywords, has_model=isinstance(params, nn.Module))
-    if not isinstance(params, nn.Module):
-        return cls(params, **options)
-    return cls.for_model(params, **options) if issubclass(cls, Muon) else cls(params.named_parameters(), **options)
+    sums = take_sums(options, cls)
+    optimizer: Optimizer
+    if isinstance(params, nn.Module) and issubclass(cls, Muon):
+        optimizer = cls.for_model(params, **options)
+    else:
+        optimizer = cls(params.named_parameters() if isinstance(params, nn.Module) else params, **options)
+    engine_of(optimizer).sums_asked_for = sums
+    return optimizer
+
+
+def take_sums(options: dict[str, Any], cls: type[Optimizer] = Optimizer) -> dict[str, Any]:
+    """Takes the options of the sums out of `options`, unless they are the class's own. Returns those that are on."""
+    given = {key: options.pop(key) for key in SUM_KEYS if key in options and key not in _defaults(cls)}
+    sums: dict[str, Any] = {}
+    if given.get("sum_format") is not None:
+        sums["sum_format"] = checks.choice("sum_format", given["sum_format"], sum_formats.MODES)
+    if checks.flag("offload_sums", given.get("offload_sums", False)):
+        sums["offload_sums"] = True
+    return sums
 
 
 def arguments_of(cls: type[Optimizer]) -> dict[str, Any]:

@@ -35,3 +35,8 @@ def test_the_rest_on_the_oldest_architecture():
     """The rules' variants, every rule in the low-bit formats, and a few random runs."""
     run(SLOW, architecture=75, timeout=3600)
     run(["test_contract.py"], "-m", "gpu and slow", architecture=75, timeout=3600)
+
+
+@pytest.mark.slow
+def test_offloading_under_trainers():
+    run(["ecosystem/test_sums_under_trainers.py"], "-m", "gpu", architecture=86)

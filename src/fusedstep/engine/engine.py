@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from fusedstep.util import devices
 from fusedstep.util.signals import Uninterrupted
 
 ALONE = Mode()
+_NO_SUMS = "sum_format and offload_sums save no memory here: they need a Stepper, FusedTrainer or FusedStepMixin"
 
 
 class Engine:
@@ -45,6 +46,8 @@ class Engine:
         self.last: Result | None = None
         self._report: StepReport | None = None  # of the last result, once somebody has asked for it
         self._warned: set[str] = set()
+        self.sums_asked_for: dict[str, Any] = {}  # a spec's `sum_format` and `offload_sums`, for whoever runs backward
+        self._gradient_source: Callable[[], Given] | None = None
         self._graphs: cuda_graphs.Graphs | None = None  # once there has been a capturable step
 
     @property
@@ -71,6 +74,11 @@ class Engine:
             self.settings = settings
             self._drop_replay()
 
+    def read_gradients_from(self, source: Callable[[], Given] | None) -> None:
+        """Has `step()` take its gradients from `source`, in place of `.grad`."""
+        self._gradient_source = source
+        self._drop_replay()
+
     # A step
 
     def step(self, param_groups: list[dict[str, Any]], given: Given, known: KnownInputs) -> None:
@@ -86,6 +94,10 @@ class Engine:
             replay = self.replay if is_plain else None
             if replay is None or not replay.run(param_groups, self.conclude):
                 with Uninterrupted():
+                    if self._gradient_source is not None and given is None:
+                        given, is_plain = self._gradient_source(), False
+                    elif self.sums_asked_for:
+                        self.warn_once("sums", _NO_SUMS)
                     step = OptimizerStep(self, param_groups, known, ALONE)
                     run([step], given)
                     self.conclude(step.result())

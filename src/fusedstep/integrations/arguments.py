@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from transformers import TrainingArguments
 
+from fusedstep import spec
 from fusedstep.integrations import advice, groups
 from fusedstep.optimizer import Optimizer
 from fusedstep.options import OPTIONS
@@ -49,7 +50,7 @@ def have_a_spec(args: TrainingArguments) -> bool:
     if args.optim in _BY_OPTIM or advice.has_name(args.optim_args):
         return True
     keys = {key.partition(".")[0] for key in advice.keys_in(args.optim_args)}
-    if ours := sorted(keys & OPTIONS.keys()):
+    if ours := sorted(keys & {*OPTIONS, *spec.SUM_KEYS}):
         optim = getattr(args.optim, "value", args.optim)
         raise ValueError(
             f"optim_args sets {ours[0]}, which optim={optim!r} would ignore, as it is not one of fusedstep's: "
@@ -100,6 +101,7 @@ def _defaults(args: TrainingArguments, cls: type[Optimizer]) -> dict[str, Any]:
 def choose(args: TrainingArguments, given: Choice | None, inherited: Mapping[str, Any] = {}) -> Choice:
     """As `resolve`, in the form that Trainer builds an optimizer from."""
     cls, keywords = resolve(args, given, inherited)
+    spec.take_sums(keywords, cls)
     keys = advice.keys_in(args.optim_args or "")
     if given is not None and "lr" in given[1]:
         keys.add("lr")

@@ -13,14 +13,16 @@ from typing import Any
 
 import torch
 
-from fusedstep import clip
-from fusedstep.integrations.link import NAMES_FILE, Link, set_mode, unwrap
+from fusedstep import clip, spec
+from fusedstep.integrations import trainer_sums
+from fusedstep.integrations.link import NAMES_FILE, Link, offloads, set_mode, unwrap
 from fusedstep.optimizer import Optimizer, engine_of
 from fusedstep.state.names import unwrapped
 
 try:
     import accelerate  # type: ignore[import-untyped]  # noqa: F401 (Trainer cannot run without it)
     from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+    from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 except ImportError as error:
     raise ImportError("FusedTrainer needs transformers and accelerate: pip install transformers accelerate") from error
 
@@ -33,7 +35,8 @@ _AVERAGE_FOLDER = "ema"
 class _TrainerMonitor(TrainerCallback):
     """Lives for one call of `train`."""
 
-    def __init__(self) -> None:
+    def __init__(self, trainer: FusedTrainer | None = None) -> None:
+        self._trainer = trainer
         self.link: Link | None = None
         self.saved = {"skipped_steps": 0}
 
@@ -41,9 +44,16 @@ class _TrainerMonitor(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self.release()  # auto_find_batch_size begins more than once
-        if (optimizer := unwrap(kwargs["optimizer"])) is None:
+        optimizer = unwrap(kwargs["optimizer"])
+        obstacles = {
+            trainer_sums.SEVERAL_RANKS: args.world_size > 1 or getattr(self._trainer, "is_fsdp_enabled", False),
+            trainer_sums.GRAD_SCALER: getattr(kwargs["optimizer"], "scaler", None) is not None,
+        }
+        sums = trainer_sums.asked_for(self._trainer, optimizer, obstacles)
+        if optimizer is None:
             return
         self.link = Link(optimizer, kwargs["model"])
+        self.link.keep_sums(sums)
         limit = args.max_grad_norm
         # The default limit is nobody's choice, so it gives way to the optimizer's own.
         if limit > 0 and not (limit == _DEFAULT_LIMIT and self.link.own_clipping()):
@@ -75,7 +85,7 @@ class _TrainerMonitor(TrainerCallback):
 
     def release(self) -> None:
         if self.link is not None:
-            self.link.hand_over(None)
+            self.link.release()
         self.link = None
 
 
@@ -137,7 +147,15 @@ class FusedTrainer(Trainer):
     Given no optimizer, it builds fusedstep's from the `TrainingArguments`, and reads their `optim_args` as a spec. Its
     logs have the true `grad_norm` and the count of `skipped_steps`. With another library's optimizer it does exactly
     what `Trainer` does. It combines with a subclass in either order: `class Mine(FusedTrainer, SFTTrainer)`.
+
+    Attributes:
+        sum_format: "fp32", "bf16" or "int8" adds each gradient to a sum in that format as it arrives, and frees it.
+            `optim_args` can set it too.
+        offload_sums: Whether those sums live in host memory. `optim_args` can set it too.
     """
+
+    sum_format: str | None = None
+    offload_sums: bool = False
 
     _fused_monitor = _TrainerMonitor()  # idle: it is never called
     _fused_choice: arguments.Choice | None = None  # the user's class, while the optimizer is being made
@@ -146,8 +164,10 @@ class FusedTrainer(Trainer):
     get_optimizer_cls_and_kwargs: Any = _Choose()
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
-        with self._choosing(*args, **kwargs) if self.optimizer is None else contextlib.nullcontext():
+        with self._choosing(*args, **kwargs) if self.optimizer is None else contextlib.nullcontext() as sums:
             optimizer = super().create_optimizer(*args, **kwargs)
+        if sums and self._fused_has_chosen and (ours := unwrap(optimizer)) is not None:
+            engine_of(ours).sums_asked_for = sums
         if (
             self.args.optim_args
             and not self._fused_has_chosen
@@ -157,21 +177,27 @@ class FusedTrainer(Trainer):
         return optimizer
 
     @contextlib.contextmanager
-    def _choosing(self, model: Any = None) -> Iterator[None]:
-        """Trainer gives its groups the arguments' decay, and asks no subclass for groups if it is given a class."""
+    def _choosing(self, model: Any = None) -> Iterator[dict[str, Any]]:
+        """Trainer gives its groups the arguments' decay, and asks no subclass for groups if it is given a class.
+
+        It yields the options of the sums, which the optimizer's constructor does not take.
+        """
         given, decay = self.optimizer_cls_and_kwargs, self.args.weight_decay
         is_ours = given is not None and isinstance(given[0], type) and issubclass(given[0], Optimizer)
+        sums = {}
         try:
-            if self.args.optim_args if is_ours else given is None and arguments.have_a_spec(self.args):
-                _, options = arguments.resolve(self.args, given, {"weight_decay": decay})
-                self.args.weight_decay = options["weight_decay"]
+            if is_ours or (given is None and arguments.have_a_spec(self.args)):
+                cls, options = arguments.resolve(self.args, given, {"weight_decay": decay})
+                sums = spec.take_sums(options, cls)
+                if self.args.optim_args:
+                    self.args.weight_decay = options["weight_decay"]
             if is_ours:
                 self._fused_choice, self._fused_has_chosen = given, False
                 chosen = self.get_optimizer_cls_and_kwargs(self.args, self.model if model is None else model)
                 if not self._fused_has_chosen:  # a subclass has not asked its bases
                     chosen, self._fused_has_chosen = arguments.choose(self.args, given), True
                 self.optimizer_cls_and_kwargs = chosen
-            yield
+            yield sums
         finally:
             self.optimizer_cls_and_kwargs, self.args.weight_decay, self._fused_choice = given, decay, None
 
@@ -199,13 +225,29 @@ class FusedTrainer(Trainer):
         if self.is_fsdp_enabled and "SHARDED" in str(self.accelerator.state.fsdp_plugin.state_dict_type):
             _save_all_but_weights(model, self.processing_class, output_dir)
 
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """On several ranks Trainer would read the state straight into the GPU, where offloaded state may not fit."""
+        files = [os.path.join(checkpoint, name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)] if checkpoint else []
+        is_whole = files and all(map(os.path.isfile, files)) and not self.is_fsdp_enabled
+        if not (is_whole and self.args.world_size > 1 and offloads(self.optimizer)):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        targets: tuple[Any, Any] = self.optimizer, self.lr_scheduler
+        for target, file in zip(targets, files, strict=True):
+            target.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        link = self._fused_monitor.link
+        with link.sums.folding() if link and link.sums else contextlib.nullcontext():
+            return super().training_step(*args, **kwargs)
+
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_deepspeed_enabled or (self.is_fsdp_enabled and not self.accelerator.is_fsdp2):
             raise ValueError(
                 "FusedTrainer cannot run under DeepSpeed or FSDP1: their flat shards would give each rank a gradient "
                 "norm of its own. Use FSDP2, or transformers.Trainer."
             )
-        self._fused_monitor = _TrainerMonitor()
+        self._fused_monitor = _TrainerMonitor(self)
         self.callback_handler.callbacks.insert(0, self._fused_monitor)
         try:
             return super().train(*args, **kwargs)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fusedstep import clip
-from fusedstep.integrations.link import Link, set_mode, unwrap
+from fusedstep.integrations import trainer_sums
+from fusedstep.integrations.link import Link, offloads, set_mode, unwrap
 from fusedstep.util import checks
 
 if TYPE_CHECKING:
@@ -29,11 +32,46 @@ class _LightningMonitor(Callback):
         self._skips: Counter[int] = Counter()
         self._unlogged: set[int] = set()
         self.clipped: set[Link] = set()  # asked to clip since their last step began
+        self._backward = contextlib.ExitStack()  # holds the sums' hooks while a backward runs
 
     def setup(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         """Goes first, so that callbacks which average, swap or save weights find the mode switched already."""
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         trainer.callbacks = sorted(callbacks, key=lambda callback: callback is not self)  # type: ignore[attr-defined]
+        strategy = trainer.strategy
+        if type(strategy).load_optimizer_state_dict.__qualname__.startswith(
+            "Strategy."
+        ):  # sharding ones have their own
+            vars(strategy)["load_optimizer_state_dict"] = functools.partial(_load_optimizers, strategy)
+
+    def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        vars(trainer.strategy).pop("load_optimizer_state_dict", None)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        obstacles = {
+            trainer_sums.SEVERAL_RANKS: trainer.world_size > 1,
+            trainer_sums.GRAD_SCALER: getattr(trainer.precision_plugin, "scaler", None) is not None,
+            "manual optimization, as zero_grad() cannot clear the sums: use a Stepper": (
+                not pl_module.automatic_optimization
+            ),
+        }
+        for optimizer in trainer.optimizers:
+            sums = trainer_sums.asked_for(pl_module, unwrap(optimizer), obstacles)
+            if sums and (link := self.link(trainer, optimizer)) is not None:
+                link.keep_sums(sums)
+
+    def on_before_backward(self, *args: Any, **kwargs: Any) -> None:
+        for link in self._links.values():
+            if link.sums is not None:
+                self._backward.enter_context(link.sums.folding())
+
+    def on_after_backward(self, *args: Any, **kwargs: Any) -> None:
+        self._backward.close()
+
+    def on_before_zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        for link in self._links.values():
+            if link.sums is not None:
+                link.sums.clear()
 
     def link(self, trainer: Trainer, optimizer: object) -> Link | None:
         """The optimizer's link. None for another library's optimizer."""
@@ -100,16 +138,27 @@ class _LightningMonitor(Callback):
     def on_train_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self.on_validation_start(trainer)
         for link in self._links.values():
-            link.hand_over(None)
+            link.release()
         self._links, self._unlogged, self.clipped = {}, set(), set()
 
-    on_exception = on_train_end
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._backward.__exit__(type(exception), exception, exception.__traceback__)
+        self.on_train_end(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         return {"skipped_steps": dict(self._skips)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._skips = Counter(state_dict["skipped_steps"])
+
+
+def _load_optimizers(strategy: Any, checkpoint: Mapping[str, Any]) -> None:
+    """Lightning moves all state to the GPU after a load, where offloaded state may not fit. It has no hook for this."""
+    if not any(map(offloads, strategy.optimizers)):
+        type(strategy).load_optimizer_state_dict(strategy, checkpoint)
+        return
+    for optimizer, saved in zip(strategy.optimizers, checkpoint["optimizer_states"], strict=False):
+        optimizer.load_state_dict(saved)
 
 
 def _lightning_bases(cls: type) -> list[type]:
@@ -121,7 +170,15 @@ class FusedStepMixin(LightningModule):
 
     List it first: `class Model(FusedStepMixin, LightningModule)`. It logs the true `grad_norm` and the count of
     `skipped_steps`. Another library's optimizer is left to Lightning.
+
+    Attributes:
+        sum_format: "fp32", "bf16" or "int8" adds each gradient to a sum in that format as it arrives, and frees it.
+            An optimizer that `from_spec` has built can ask for it too.
+        offload_sums: Whether those sums live in host memory.
     """
+
+    sum_format: str | None = None
+    offload_sums: bool = False
 
     _fused_has_monitor = False
 

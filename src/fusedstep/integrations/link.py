@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import Any
 
 import torch
 
 from fusedstep import clip
+from fusedstep.integrations.trainer_sums import TrainerSums
 from fusedstep.optimizer import Optimizer, engine_of
 from fusedstep.rules.prodigy import Prodigy
 
@@ -27,6 +29,12 @@ def set_mode(optimizer: object, training: bool) -> None:
         switch()
 
 
+def offloads(optimizer: object) -> bool:
+    """Whether it keeps state in host memory, which a trainer must then not move to the GPU."""
+    ours = unwrap(optimizer)
+    return ours is not None and any(group.get("offload") for group in ours.param_groups)
+
+
 class Link:
     """A trainer's hold on one optimizer, for the length of a run."""
 
@@ -35,6 +43,7 @@ class Link:
         self.applied = True  # of the last step, as are the next two
         self.grad_norm = math.nan
         self.lr: float | None = None
+        self.sums: TrainerSums | None = None
         self._own = self._handed = engine_of(optimizer).settings
         self._seen = optimizer.report
         self._expected = False
@@ -59,6 +68,15 @@ class Link:
         if wanted not in (None, self._handed.clip):  # the engine plans anew for each new object
             self._handed = dataclasses.replace(self._own, clip=wanted)
         engine_of(self.optimizer).configure(self._own if wanted is None else self._handed)
+
+    def keep_sums(self, options: dict[str, Any]) -> None:
+        self.sums = TrainerSums(self.optimizer, **options) if options else None
+
+    def release(self) -> None:
+        """Leaves the optimizer as it was built."""
+        self.hand_over(None)
+        if self.sums is not None:
+            self.sums.release()
 
     def estimates(self) -> dict[str, float]:
         """Prodigy's `d`, which is its real learning rate. Other rules have nothing to add to the logs."""

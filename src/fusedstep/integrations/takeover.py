@@ -12,7 +12,7 @@ import torch
 from fusedstep import spec
 from fusedstep.compat import model_search
 from fusedstep.integrations import advice, groups
-from fusedstep.optimizer import Optimizer
+from fusedstep.optimizer import Optimizer, engine_of
 from fusedstep.rules.adam import Adam
 from fusedstep.rules.muon import Muon
 from fusedstep.rules.schedule_free import ScheduleFree
@@ -33,6 +33,7 @@ def check(chosen: str) -> None:
     for usual in [Adam] if advice.has_name(chosen) else _BY_NAME.values():
         try:
             cls, options = advice.read(chosen, usual, lambda _: {"lr": 1e-3})
+            spec.take_sums(options, cls)
             cls([torch.zeros(1, 1)], **{k: v for k, v in options.items() if k not in _ROUTING})
             return
         except ValueError as error:
@@ -55,6 +56,7 @@ def optimizer(original: type, args: tuple[Any, ...], kwargs: dict[str, Any], lau
     defaults = {"weight_decay": decay.default} if (decay := signature.parameters.get("weight_decay")) else {}
     cls, options = advice.read(chosen, usual, lambda cls: _carried(defaults | given, usual, cls))
     keys = advice.keys_in(chosen)
+    sums = spec.take_sums(options, cls)
     advice.warn(cls, options, keys)
     if isinstance(params, torch.Tensor | set):
         return None  # torch's error says what it takes
@@ -70,6 +72,7 @@ def optimizer(original: type, args: tuple[Any, ...], kwargs: dict[str, Any], lau
         ours: Optimizer = groups.routed(cls, model, listed, options)
     else:
         ours = cls(listed, **options)
+    engine_of(ours).sums_asked_for = sums
     if launch.trainer is None:
         launch.replaced(f"replaced {name} with {described(ours, chosen)}")
         if isinstance(ours, ScheduleFree):

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusedstep.compiler.formats import floats, sum_formats
+from fusedstep.compiler.formats import floats
 from fusedstep.engine.gradients import StoredSum
-from fusedstep.optimizer import engine_of
+from fusedstep.optimizer import Optimizer, engine_of
 from fusedstep.options import GroupOptions
 from fusedstep.sizing import scratch
-from fusedstep.spec import from_spec
+from fusedstep.spec import from_spec, take_sums
 from fusedstep.state.layout import Layout, block_rows, sum_dtype
 from fusedstep.stepper.arrivals import bucket_bytes
 from fusedstep.util import checks, pretrained
@@ -70,8 +70,8 @@ def estimate(
         device: Where they will be trained. The default is where they are, or a GPU if that is the meta device.
         ranks: The number of ranks over which FSDP2 shards the model. Under DDP leave it at 1.
         accumulate: The argument of a Stepper, which keeps fp32 sums above 1. A loop that sums in `.grad` needs none.
-        sum_format: That of a Stepper.
-        offload_sums: That of a Stepper.
+        sum_format: The format of the sums of gradients, as in a Stepper. The spec can set it too.
+        offload_sums: Whether those sums live in host memory. The spec can set it too.
 
     Example:
         >>> import torch
@@ -84,19 +84,21 @@ def estimate(
     checks.number("ranks", ranks, high=_MOST_RANKS)
     if dtype is not None and dtype not in floats.DTYPES:
         raise ValueError(f"invalid dtype: {checks.shown(dtype)} (it must be a dtype such as torch.bfloat16)")
-    if sum_format is not None or checks.flag("offload_sums", offload_sums):
-        sum_format = checks.choice("sum_format", sum_format or "fp32", sum_formats.MODES)
-        if ranks > 1:
-            raise ValueError("sum_format or offload_sums does not work with FSDP2")
     model = _module(model)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("an estimate goes by the parameters' shapes, so run a batch through a lazy model first")
     shapes = {param: _stand_in(param, dtype) for param in model.parameters()}
     is_on_cpu = all(param.is_cpu for param in shapes) if device is None else torch.device(device).type == "cpu"
 
+    optimizer = from_spec(model, spec, **keywords)
+    sums = take_sums({"sum_format": sum_format, "offload_sums": offload_sums}) or engine_of(optimizer).sums_asked_for
+    sum_format = sums.get("sum_format", "fp32") if sums else None
+    if sums and ranks > 1:
+        raise ValueError("sum_format or offload_sums does not work with FSDP2")
+
     gradients = summed = state = offloaded = 0
     trained = []
-    for param, options, averages in _trained(model, spec, keywords):
+    for param, options, averages in _trained(optimizer):
         shape = shapes[param]
         gradients += _shard(shape, shape.nbytes, ranks)
         if accumulate > 1 or sum_format:  # under FSDP2 a window is reduced once, so its sums are not sharded
@@ -109,7 +111,7 @@ def estimate(
 
     if sum_format:  # a bucket is folded once it has passed its limit
         gradients = min(gradients, bucket_bytes(gradients) + max((shape.nbytes for shape, _ in trained), default=0))
-    if offload_sums and not is_on_cpu:
+    if "offload_sums" in sums and not is_on_cpu:
         offloaded += summed
     weights = sum(_shard(shape, shape.nbytes, ranks) for shape in shapes.values())
     weights += sum(_stand_in(buffer, dtype).nbytes for buffer in model.buffers())
@@ -141,9 +143,8 @@ def _stand_in(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
 
 
-def _trained(model: nn.Module, spec: str, keywords: dict[str, Any]) -> Iterator[tuple[Any, GroupOptions, bool]]:
+def _trained(optimizer: Optimizer) -> Iterator[tuple[Any, GroupOptions, bool]]:
     """Each parameter that gets state, with its options, and whether it has an EMA."""
-    optimizer = from_spec(model, spec, **keywords)
     engine = engine_of(optimizer)
     engine.groups.read(optimizer.param_groups, engine.settings)
     for group, options in zip(optimizer.param_groups, engine.groups.options, strict=True):

@@ -87,6 +87,9 @@ class Stepper:
             checks.flag("drop_nonfinite", drop_nonfinite),
         )
         self._optimizers = OptimizerSet(optimizers, self._in_backward, self._clip is not None)
+        if not self._sum_options.folds_in_backward:
+            asked = {key: value for each in self._optimizers.all for key, value in each.engine.sums_asked_for.items()}
+            self._sum_options = dataclasses.replace(self._sum_options, **asked)
         self._scaler = Scaler(loss_scale)
         self._reporter = Reporter(loggers)
         if model is not None and not isinstance(model, torch.nn.Module):
