@@ -222,15 +222,24 @@ def refusals():
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     ddp, sharded = DistributedDataParallel(network()), shard(network())
-    for model, name in [(ddp, "DDP"), (sharded, "FSDP2")]:
-        options = {"in_backward": True, "sum_format": "bf16", "offload_sums": True, "drop_nonfinite": True}
-        for option, value in options.items():
-            with pytest.raises(ValueError, match=f"{option}.* does not work with {name}"):
-                fs.Stepper(fs.SGD(model.parameters()), model=model, **{option: value})
-            with pytest.raises(ValueError, match=f"{option}.* does not work with several ranks"):
+    for option, value in {
+        "in_backward": True,
+        "sum_format": "bf16",
+        "offload_sums": True,
+        "drop_nonfinite": True,
+    }.items():
+        for model in (ddp, sharded):
+            with pytest.raises(ValueError, match=f"{option}.* does not work with several ranks and no model="):
                 fs.Stepper(fs.SGD(model.parameters()), **{option: value})
-    with pytest.raises(ValueError, match="DDP"):
-        fs.Stepper(fs.SGD(ddp.parameters()), in_backward=True)
+    with pytest.raises(ValueError, match="in_backward=True does not work with DDP"):
+        fs.Stepper(fs.SGD(ddp.parameters()), model=ddp, in_backward=True)
+    for model in (ddp, None):
+        with pytest.raises(ValueError, match=r"shard_sums=True needs model=.*fully_shard"):
+            fs.Stepper(fs.SGD(ddp.parameters()), model=model, accumulate=2, shard_sums=True)
+    with pytest.raises(ValueError, match="drop_nonfinite=True does not work with norm_group"):
+        fs.Stepper(
+            fs.SGD((stage := network()).parameters(), norm_group=dist.group.WORLD), model=stage, drop_nonfinite=True
+        )
     with pytest.warns(RuntimeWarning, match="model="):
         fs.Stepper(fs.SGD(ddp.parameters())).optimize(loss_of(ddp, *batch(0, 0)), weight=3)
 

@@ -36,6 +36,9 @@ KINDS = {
     "fsdp-kept": {"reshard_after_forward": False},
     "fsdp-wide": {"mp_policy": MixedPrecisionPolicy(reduce_dtype=torch.float64)},
 }
+# In float64 every format sums exactly. test_sum_options.py has the narrow ones.
+OPTIONS = [{"sum_format": "fp32"}, {"sum_format": "int8"}, {"offload_sums": True}, {"drop_nonfinite": True}]
+SHARDED = [{"shard_sums": True} | options for options in [{}, {}, *OPTIONS]]
 
 
 @dataclass(frozen=True)
@@ -90,12 +93,20 @@ class OneProcess:
         self.net = Net(dtype).double()
         self.params, self.optimizers = list(self.net.parameters()), optimizers(self.net, torch.optim.AdamW)
         self.window, self.scale, self.streak = [], 256, 0
+        self.dropped, self.is_lost = (), False
 
     def add(self, batch, weight, share=1):
         self.window += [(batch, weight * share)] if weight else []
 
     def step(self, total):
-        window, self.window = self.window, []
+        scale, dropped, is_lost = self.scale, self.dropped, self.is_lost
+        window, self.window, self.dropped, self.is_lost = self.window, [], (), False
+        reason, norm = ("failed backward", None) if is_lost else self.update(window, total)
+        if dropped:
+            self.scale, self.streak = max(scale / 2, 1), 0
+        return "nonfinite" if dropped and not total else reason, norm
+
+    def update(self, window, total):
         if not total:
             return "no gradients", None
         self.net.zero_grad()
@@ -113,10 +124,19 @@ class OneProcess:
 
 
 class Run:
-    def __init__(self, kind, accumulate, seed, mesh):
+    def __init__(self, kind, accumulate, seed, mesh, has_options):
         self.kind, self.accumulate, self.mesh, self.rank = kind, accumulate, mesh, dist.get_rank()
         self.random, self.is_ddp = random.Random(f"{kind} {accumulate} {seed}"), kind.startswith("ddp")
         self.dtype, self.tolerance = (torch.float32, 2e-5) if kind == "fsdp-wide" else (torch.float64, 1e-10)
+        choices = [
+            each
+            for each in OPTIONS + SHARDED * (not self.is_ddp)
+            if each.get("sum_format") != "int8" or kind != "fsdp-wide"
+        ]
+        self.options = self.random.choice(choices) if has_options else {}
+        self.folds = "sum_format" in self.options or "offload_sums" in self.options
+        self.has_sums = accumulate > 1 or self.folds or "drop_nonfinite" in self.options
+        self.is_local = self.has_sums and "shard_sums" not in self.options  # a backward sends nothing
         self.one, self.count, self.weight = OneProcess(self.dtype), 0, 0
         self.fixed_experts = (True, kind != "ddp-static" or self.chance(0.5))
         self.other = nn.Parameter(torch.ones((), dtype=self.dtype))
@@ -135,34 +155,43 @@ class Run:
         self.params, self.optimizers = list(net.parameters()), optimizers(net, fs.AdamW)
         scale = fs.LossScale(init=256, interval=3)
         self.stepper = fs.Stepper(
-            self.optimizers, accumulate=self.accumulate, model=self.model, loss_scale=scale, clip=LIMIT
+            self.optimizers, accumulate=self.accumulate, model=self.model, loss_scale=scale, clip=LIMIT, **self.options
         )
         # In its first backward, a static graph learns what it will do in every other.
-        self.is_learning = self.kind == "ddp-static" and self.accumulate == 1
+        self.is_learning = self.kind == "ddp-static" and not self.has_sums
 
     def chance(self, p):
         return self.random.random() < p
 
     def batches(self, is_sent=False):
         """One for each rank, with as much freedom to leave parameters unused as torch itself gives."""
-        is_local, draw = self.accumulate > 1 and not is_sent, self.random
+        is_local, draw = self.is_local and not is_sent, self.random
         experts = [(self.chance(0.5), self.chance(0.5)) for _ in RANKS]
         if not self.is_ddp:
             experts[1] = experts[0][0], experts[int(is_local)][1]
-        elif self.accumulate == 1 and "unused" not in self.kind:
+        elif not self.has_sums and "unused" not in self.kind:
             experts = [self.fixed_experts] * 2
         weights = [draw.choice([0, 1, 1, 2, 5, 1000]) for _ in RANKS]
         factors = [math.inf if self.chance(0.04) else 1 for _ in RANKS]
         return [Batch(draw.randrange(10**6), experts[r], weights[r], factors[r]) for r in RANKS]
 
+    def kept(self, batches):
+        bad = ["drop_nonfinite" in self.options and batch.weight and batch.factor != 1 for batch in batches]
+        return [
+            batch for batch, is_bad in zip(batches, bad, strict=True) if not (is_bad if self.is_local else any(bad))
+        ]
+
     def add(self, batches):
-        for batch in batches:
+        if self.kept(batches) != batches:
+            self.one.dropped += (self.count,)
+        for batch in self.kept(batches):
             self.one.add(batch, batch.weight)
             self.weight += batch.weight
         self.count += 1
         self.is_learning = False
 
     def closed(self, report):
+        assert report.dropped == self.one.dropped
         reason, norm = self.one.step(self.weight)
         assert report.reason == reason
         assert reason or report.grad_norm == pytest.approx(norm, rel=self.tolerance)
@@ -218,8 +247,8 @@ class Run:
         batches = [replace(batch, weight=batch.weight or 3) for batch in self.batches()]
         self.stepper.scale(self.model(own[self.rank])).backward()
         for r, source in itertools.product(RANKS, RANKS):
-            if self.accumulate == 1 or r == source:
-                self.one.add(own[source], batches[r].weight, 1 if self.accumulate > 1 else 0.5)
+            if batches[r] in self.kept(batches) and (r == source or not self.is_local):
+                self.one.add(own[source], batches[r].weight, 1 if self.is_local else 0.5)
         self.add(batches)
         self.after(self.stepper.optimize(self.model(batches[self.rank]), batches[self.rank].weight))
 
@@ -244,11 +273,24 @@ class Run:
         batches, place = self.batches(), self.random.choice(["output", "middle", "input"])
         who = self.random.choice([(0,), (1,), RANKS]) if self.is_ddp else RANKS
         own = batches[self.rank]
+        # Traffic starts in a window's closing backward, so the other rank must be closing its window too.
+        is_last, report = self.count + 1 >= self.accumulate, None
         if self.rank in who:
             with pytest.raises(torch.OutOfMemoryError):
                 self.stepper.optimize(self.model(replace(own, fails_at=place)), own.weight)
-        elif self.accumulate == 1:
-            assert self.stepper.optimize(self.model(own), own.weight).reason == "no gradients"
+        elif is_last or self.folds:
+            report = self.stepper.optimize(self.model(own), own.weight)
+        if self.folds:
+            self.one.is_lost, self.count = True, self.count + 1
+            if is_last or not self.is_ddp:
+                self.closed(self.stepper.report)
+        elif not self.has_sums:
+            assert self.rank in who or report.reason == "no gradients"
+        elif is_last and self.is_ddp:
+            if who != RANKS:
+                self.add([batches[1 - who[0]]])
+            report = report or self.stepper.flush()
+            self.closed(report) if self.count else self.after(report)
         self.is_learning = False
 
     def fail_in_forward(self):
@@ -273,7 +315,7 @@ class Run:
         if not self.is_ddp:
             self.model.set_requires_gradient_sync(on)
             self.optimize()
-        elif self.accumulate > 1:
+        elif self.has_sums:
             self.model.require_backward_grad_sync = on
 
     def resume(self):
@@ -305,17 +347,22 @@ MOVES += [Run.resume]
 
 def search(family, seeds, moves, seconds=math.inf):
     mesh, end, runs = init_device_mesh("cpu", (2,)), time.monotonic() + seconds, 0
-    for seed, kind, accumulate in itertools.product(seeds, KINDS, (1, 3)):
+    for seed, kind, (accumulate, has_options) in itertools.product(
+        seeds, KINDS, ((1, False), (3, False), (None, True))
+    ):
         if not kind.startswith(family):
             continue
-        run, made = Run(kind, accumulate, seed, mesh), []
+        accumulate = accumulate or random.Random(f"{kind} {seed}").choice([1, 3, 3])
+        run, made = Run(kind, accumulate, seed, mesh, has_options), []
         try:
             for move in run.random.choices(MOVES, k=moves):
                 made.append(move.__name__)
                 move(run)
                 run.check()
         except BaseException as error:
-            raise AssertionError(f"{kind}, accumulate={accumulate}, seed {seed}, after {made}") from error
+            raise AssertionError(
+                f"{kind}, accumulate={accumulate}, {run.options}, seed {seed}, after {made}"
+            ) from error
         runs, is_late = runs + 1, torch.tensor(float(time.monotonic() > end))
         dist.broadcast(is_late, 0)
         if is_late:

@@ -57,11 +57,11 @@ def as_floats(total: Total) -> torch.Tensor:
     if not isinstance(total, StoredSum):
         return total
     if total.scales is None:
-        return total.values.to(total.device)
-    result = torch.empty(total.values.shape, dtype=torch.float32, device=total.device)
+        return shards.wrap(shards.local(total.values).to(total.device), total.values)
+    result = torch.empty(shards.local(total.values).shape, dtype=torch.float32, device=total.device)
     operand = total.operand(0)
     run_once(passes.read_sum(torch.int8), operand._replace(arrays=operand.arrays | {passes.RESULT: result}))
-    return result
+    return shards.wrap(result, total.values)
 
 
 class Gradients:
@@ -102,9 +102,9 @@ class Gradients:
         self._is_normalised = True
 
     def _normalised(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
-        if index in self.stored:
-            return shards.real(gradient)
         name, param = self._param_list.names[index], self._param_list.params[index]
+        if index in self.stored:
+            return shards.real(shards.local_gradient(name, param, gradient, may_cut=False))
         gradient = shards.local_gradient(name, param, gradient)
         if internals.is_zero_tensor(gradient):
             gradient = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)

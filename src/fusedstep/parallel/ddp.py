@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,12 +16,13 @@ from torch.utils.hooks import RemovableHandle
 
 from fusedstep.compat import ddp_search
 from fusedstep.parallel import ranks
+from fusedstep.parallel.early_sending import Sending, SendingOrder
 from fusedstep.parallel.reducer import Reducer, check_wrapper
-from fusedstep.parallel.replicas import Joined, Replicas, Tally, as_gradient_of
+from fusedstep.parallel.replicas import Contribution, Joined, Replicas, Tally, are_all_empty, as_gradient_of
 from fusedstep.util import devices
 
 
-def find(model: nn.Module, accumulate: int) -> Replicas | None:
+def find(model: nn.Module, holds_back: bool) -> Replicas | None:
     modules = list(model.modules())
     composable = sys.modules.get("torch.distributed._composable.replicate")
     if composable is not None and any(isinstance(module, composable.DDP) for module in modules):
@@ -30,18 +32,21 @@ def find(model: nn.Module, accumulate: int) -> Replicas | None:
         wrapped = ddp_search.wrappers_around(model)
     for ddp in wrapped:
         check_wrapper(ddp)
-    return _Ddp(wrapped, accumulate > 1) if wrapped else None
+    return _Ddp(wrapped, holds_back) if wrapped else None
 
 
 class _Ddp(Replicas):
     name = "DDP"
 
-    def __init__(self, modules: list[Any], accumulates: bool) -> None:
+    def __init__(self, modules: list[Any], holds_back: bool) -> None:
         self._modules, self._reducers = modules, list(map(Reducer, modules))
         self.groups = [modules[0].process_group]
         self._holds = False
         self._told: devices.Readback | None = None  # the last window's count of ranks that reset a reducer
-        if accumulates or not self.sends_in_backward():
+        self.fails_together = self.groups[0].size() == 1
+        can_overlap = not self.fails_together and all(reducer.can_make_buckets() for reducer in self._reducers)
+        self._schedule = SendingOrder(self._reducers) if can_overlap else None
+        if holds_back or not self.sends_in_backward():
             self._hold()
 
     def _hold(self) -> None:
@@ -54,17 +59,17 @@ class _Ddp(Replicas):
             self._hold()
         return not self._holds
 
-    def mute(self, param: torch.Tensor) -> RemovableHandle | None:
-        if not all(reducer.may_lack_gradient(param) for reducer in self._reducers):
-            return super().mute(param)
-
-        def drop(_: object) -> Any:  # zeros would count as a use
+    def mute(self, params: Sequence[torch.Tensor], loss: torch.Tensor) -> list[RemovableHandle]:
+        def drop(param: torch.Tensor, _: object) -> Any:  # zeros would count as a use
             for reducer in self._reducers:
                 reducer.note_dropped(param)
             return (None,)
 
-        handle: RemovableHandle = torch.autograd.graph.get_gradient_edge(param).node.register_prehook(drop)
-        return handle
+        dropped = {id(p): p for p in params if all(reducer.may_lack_gradient(p) for reducer in self._reducers)}
+        handles = super().mute([param for param in params if id(param) not in dropped], loss)
+        for param in dropped.values():
+            handles.append(torch.autograd.graph.get_gradient_edge(param).node.register_prehook(partial(drop, param)))
+        return handles
 
     def settle(self) -> None:
         for reducer in self._reducers:
@@ -97,12 +102,39 @@ class _Ddp(Replicas):
             raise
         return self._conclude(joined)
 
-    def _reduce(
-        self, params: Sequence[torch.Tensor], gradients: Mapping[int, torch.Tensor | None], joined: Joined
-    ) -> Joined:
-        self.sends_in_backward()
-        for param in params:
-            if (gradient := gradients.get(id(param))) is not None:
+    def _round(self, tally: Tally, own: Contribution) -> Sending | None:
+        """None where the wrapper's own reducer must send."""
+        if self.sends_in_backward() or self._schedule is None or not self._schedule.fits():
+            return None
+        return Sending(self._schedule, self.groups[0], lambda: self.join(tally, own.params, ()), own)
+
+    def send(self, tally: Tally, own: Contribution) -> Joined | None:
+        while (attempt := self._round(tally, own)) is not None:
+            if are_all_empty(tally, attempt.begin()):
+                return None
+            if (joined := attempt.finish()) is not None:
+                return self._conclude(joined)
+        return super().send(tally, own)
+
+    def send_during(
+        self, backward: Callable[[torch.Tensor], None], loss: torch.Tensor, tally: Tally, own: Contribution
+    ) -> Joined | None:
+        if (attempt := self._round(tally, own)) is None:
+            return super().send_during(backward, loss, tally, own)
+        try:
+            with attempt.following(loss):
+                backward(loss)
+        except Exception:
+            if attempt.has_begun:
+                attempt.finish(has_failed=True)
+            raise
+        own.prepare()
+        joined = attempt.finish()
+        return joined and self._conclude(joined)
+
+    def _reduce(self, own: Contribution, wanted: Collection[int], joined: Joined) -> Joined:
+        for param in own.params:
+            if (gradient := own.times(param, joined.share)) is not None:
                 param.grad = as_gradient_of(param, gradient)
         try:
             was_reset = False in [reducer.send() for reducer in self._reducers]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fusedstep.compat import internals
 from fusedstep.parallel import shards
-from fusedstep.parallel.replicas import Joined, Replicas, as_gradient_of
+from fusedstep.parallel.replicas import Contribution, Joined, Replicas, as_gradient_of
 
 _PURPOSE = "fusedstep on FSDP2"
 
@@ -29,19 +29,23 @@ MANAGED_NAMES = ("device", "is_dtensor", "mp_policy", "sharded_param")
 MANAGED_CLASS_NAMES = ("unsharded_param",)  # the property has no value until the module has run
 
 
-def find(model: nn.Module, accumulate: int) -> Replicas | None:
+def modules_of(model: nn.Module) -> list[Any]:
+    """Those that `fully_shard` was called on."""
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
-        return None
+        return []
     if any(isinstance(module, fsdp.FullyShardedDataParallel) for module in model.modules()):
         raise ValueError("FSDP1 (FullyShardedDataParallel) is not supported: use fully_shard")
-    sharded = [module for module in model.modules() if isinstance(module, fsdp.FSDPModule)]
-    if not sharded:
+    return [module for module in model.modules() if isinstance(module, fsdp.FSDPModule)]
+
+
+def find(model: nn.Module, holds_back: bool) -> Replicas | None:
+    if not (sharded := modules_of(model)):
         return None
     internals.require(torch, TORCH_NAMES, _PURPOSE)
     internals.require_groups(_PURPOSE)
     managed = [each for module in sharded for unit in _checked_units(module) for each in unit.fsdp_params]
     keeps_gradients_apart = any("unsharded_accumulated_grad" in vars(each) for each in managed)
-    return (_FsdpUpTo214 if keeps_gradients_apart else _FsdpFrom215)(sharded, accumulate > 1)
+    return (_FsdpUpTo214 if keeps_gradients_apart else _FsdpFrom215)(sharded, holds_back)
 
 
 def drop_gathered_copies(params: Sequence[torch.Tensor]) -> None:
@@ -89,15 +93,16 @@ class _Fsdp(Replicas):
 
     name = "FSDP2"
 
-    def __init__(self, modules: list[Any], accumulates: bool) -> None:
+    def __init__(self, modules: list[Any], holds_back: bool) -> None:
         self._modules = modules
-        self._accumulates = accumulates
+        self._holds_back = holds_back
         self._states = [module._get_fsdp_state() for module in modules]
         self._units = [unit for module in modules for unit in _units(module)]
         self._managed: dict[int, Any] = {}
         self._look_up()
         self._require_names()
         self.computes_in_half = any(each.mp_policy.param_dtype is torch.float16 for each in self._managed.values())
+        self.splits_local_gradients = any(each.is_dtensor for each in self._managed.values())
         mesh = max((unit.mesh_info.mesh for unit in self._units), key=lambda mesh: mesh.size())
         self.groups = [mesh.get_group(dim) for dim in range(mesh.ndim)]
 
@@ -211,21 +216,20 @@ class _Fsdp(Replicas):
             unit.reshard()
 
     def sends_in_backward(self) -> bool:
-        return not self._accumulates
+        return not self._holds_back
 
     def backward_and_send(self, loss: torch.Tensor, backward: Callable[[torch.Tensor], None], joined: Joined) -> Joined:
         self.hold_back(False)
         backward(loss)
         return joined
 
-    def _reduce(
-        self, params: Sequence[torch.Tensor], gradients: Mapping[int, torch.Tensor | None], joined: Joined
-    ) -> Joined:
-        if any(id(param) in gradients and self.grad_target(param) is None for param in params):
+    def _reduce(self, own: Contribution, wanted: Collection[int], joined: Joined) -> Joined:
+        params = [param for param in own.params if id(param) in wanted]
+        if any(self.grad_target(param) is None for param in params):
             self._make_grad_targets()
         for param in params:
-            if id(param) in gradients and (grad_target := self.grad_target(param)) is not None:
-                gradient, managed = gradients[id(param)], self._managed.get(id(param))
+            if (grad_target := self.grad_target(param)) is not None:
+                gradient, managed = own.times(param, joined.share), self._managed.get(id(param))
                 gradient = torch.zeros_like(grad_target) if gradient is None else gradient
                 if managed is None:
                     param.grad = as_gradient_of(param, gradient)

@@ -31,6 +31,8 @@ WRAPPER_NAMES = (
     "_module_parameters",
     "_sync_buffers",
     "_use_python_reducer",
+    "bucket_bytes_cap",
+    "bucket_bytes_cap_default",
     "reducer",
     "require_backward_grad_sync",
     "require_forward_param_sync",
@@ -44,6 +46,7 @@ REDUCER_NAMES = (
     "_get_zeros_like_grad_buckets",
     "_push_all_rebuilt_params",
     "_rebuild_buckets",
+    "_remove_autograd_hooks",
     "_reset_state",
     "_run_comm_hook",
     "prepare_for_backward",
@@ -206,7 +209,7 @@ class Reducer:
 
     def finish(self, loss: torch.Tensor) -> bool:
         """Sends what other ranks wait for, after an armed backward that raised. False if it had to be reset."""
-        leaves = {id(getattr(node, "variable", None)) for node in autograd_graph.nodes(loss)}
+        leaves = {*map(id, autograd_graph.leaves(loss))}
         missing = [param for param in self.trained() if _mark(param) == self._before.get(id(param))]
         expected = [param for param in missing if id(param) in leaves]
         if expected or self._was_reached():
@@ -227,7 +230,47 @@ class Reducer:
         self._ddp._static_graph_delay_allreduce_enqueued = True
         self._native._delay_all_reduce()
 
-    # Sending without one
+    # Sending buckets of our own
+
+    def can_make_buckets(self) -> bool:
+        """Its gradients must be ordinary ones. SyncBatchNorm's traffic could meet the buckets in another order."""
+        if self._sparse or self._ddp._use_python_reducer:
+            return False
+        is_ordinary = all(
+            type(p) is nn.Parameter and not p.is_complex() and getattr(p, "grad_dtype", p.dtype) is p.dtype
+            for p in self.trained()
+        )
+        return is_ordinary and not any(isinstance(module, nn.SyncBatchNorm) for module in self._ddp.modules())
+
+    def make_buckets(self, params: list[torch.Tensor]) -> list[Any]:
+        """Buckets of the wrapper's size that have these parameters in this order, and no memory.
+
+        Only a wrapper can make a bucket. This one's come in an order that depends on its past, so another is made.
+        """
+        ddp = self._ddp
+        with devices.outside_autograd():
+            maker: Any = nn.parallel.DistributedDataParallel(
+                nn.ParameterList(reversed(params)),
+                process_group=ddp.process_group,
+                bucket_cap_mb=None if ddp.bucket_bytes_cap_default else ddp.bucket_bytes_cap / 2**20,
+                find_unused_parameters=True,  # or it would begin with one bucket for all
+                init_sync=False,
+            )
+            maker.reducer._remove_autograd_hooks()
+            buckets: list[Any] = maker.reducer._get_zeros_like_grad_buckets()
+        for bucket in buckets:
+            bucket.set_buffer(bucket.buffer().new_empty(0))
+        return buckets
+
+    def divisor(self) -> int:
+        """Of a bucket before it is sent. A communication hook divides by itself."""
+        return 1 if self._ddp._get_ddp_logging_data().get("comm_hook") else int(self._ddp.process_group.size())
+
+    def run_hook(self, bucket: Any) -> torch.futures.Future[Any]:
+        future: torch.futures.Future[Any] = self._native._run_comm_hook(bucket)
+        return future
+
+    # Sending without a backward
 
     def send(self) -> bool:
         """Averages what is in `.grad`, through any communication hook. False if it had to be reset."""
@@ -257,13 +300,13 @@ class Reducer:
     def _send_buckets(self) -> None:
         """A static graph expects each hook as often as in its first backward, so its hooks are passed by."""
         native, buckets = self._native, self._native._get_zeros_like_grad_buckets()
-        divisor = 1 if self._ddp._get_ddp_logging_data().get("comm_hook") else self._ddp.process_group.size()
+        divisor = self.divisor()
         sent = []
         for bucket in buckets:
             for param, view in zip(bucket.parameters(), bucket.gradients(), strict=True):
                 if param.grad is not None:
                     view.copy_((torch.view_as_real(param.grad) if param.is_complex() else param.grad) / divisor)
-            sent.append(native._run_comm_hook(bucket))
+            sent.append(self.run_hook(bucket))
         uses = [] if self.is_held else native._get_local_used_map().tolist()  # summed over ranks
         unused = {id(param) for param, count in zip(self.trained(), uses, strict=False) if not count}
         for bucket, future in zip(buckets, sent, strict=True):

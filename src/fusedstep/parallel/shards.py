@@ -53,9 +53,9 @@ def check_supported(name: str, param: Any) -> None:
         raise ValueError(f"{name} has a Partial placement, which is not supported: {param.placements}")
 
 
-def local_gradient(name: str, param: Any, gradient: Any) -> torch.Tensor:
+def local_gradient(name: str, param: Any, gradient: Any, may_cut: bool = True) -> torch.Tensor:
     if placing(gradient) != placing(param):
-        if _covers(gradient, param):
+        if may_cut and _covers(gradient, param):
             return local(gradient.detach().redistribute(placements=param.placements))  # only cuts, and sends nothing
         found, wanted = (t.placements if is_distributed(t) else "no DTensor" for t in (gradient, param))
         raise ValueError(

@@ -1,11 +1,11 @@
-"""Takes each backward's gradients into a Stepper's window, and has them ready for its step."""
+"""A Stepper's window with its sums, and the moves between them and `.grad` that the strategies are made of."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ import torch
 from fusedstep.engine.engine import Engine
 from fusedstep.engine.gradients import Total, as_floats
 from fusedstep.engine.step import Given
-from fusedstep.parallel.replicas import LocalGradients, Replicas
+from fusedstep.parallel.replicas import Contribution, LocalGradients, Replicas
+from fusedstep.stepper import screen
 from fusedstep.stepper.arrivals import Arrivals, is_trained
 from fusedstep.stepper.ownership import Ownership
 from fusedstep.stepper.screen import Screen
@@ -29,20 +30,24 @@ class SumOptions:
 
     sum_format: str | None
     offload_sums: bool
+    shard_sums: bool
     drop_nonfinite: bool
 
-    @property
+    @functools.cached_property
     def folds_in_backward(self) -> bool:
         return self.sum_format is not None or self.offload_sums
 
+    def needs_sums(self, accumulate: int) -> bool:
+        return accumulate > 1 or self.folds_in_backward or self.drop_nonfinite
+
 
 class Accumulator:
-    def __init__(self, replicas: Replicas | None, accumulate: int, options: SumOptions, engine: Engine) -> None:
-        self._replicas = replicas
-        self._folds_in_backward = options.folds_in_backward
+    def __init__(self, replicas: Replicas | None, options: SumOptions, engine: Engine) -> None:
+        self.options = options
         self._screen = Screen() if options.drop_nonfinite else None
-        self.needs_no_sums = accumulate == 1 and not (replicas or self._folds_in_backward or self._screen)
+        self.may_send_early = self._screen is None  # or a micro-batch must be seen whole before any of it is sent
         self._watching: list[Any] = []  # hooks that notice a backward of the user's own while gradients are held
+        self._has_other_ranks = replicas is not None
         self.local_gradients = replicas or LocalGradients()
         self.window = Window()
         self.sums = Sums(engine, options.sum_format, options.offload_sums)
@@ -80,21 +85,21 @@ class Accumulator:
             window.dropped += (window.count,)
         window.add(loss, 0 if is_dropped else weight)
 
-    def _fold(self, loss: torch.Tensor | None, weight: float) -> None:
+    def fold(self, loss: torch.Tensor | None, weight: float) -> None:
         """Takes what is in `.grad` into the window, as a micro-batch."""
         self.add(self.local_gradients.collect(self.params), loss, weight)
         self.clear_gradients()
         self.ownership.reset()
 
     def fold_held(self, *_: object) -> None:
-        if self.window.held is not None:
+        if self.window.phase == "held":
             with Uninterrupted():
                 are_expected = self.ownership.are_expected
-                self.sums.add(self.local_gradients.collect(self.params), self.window.held, self.window.count - 1)
+                self.sums.add(self.local_gradients.collect(self.params), self.window.held_weight, self.window.count - 1)
                 self.clear_gradients()
                 self.ownership.reset()
                 # Gradients that were sent are the same on all ranks, so sending them again does not change them.
-                self.window.held, self.window.joined, self.ownership.are_expected = None, None, are_expected
+                self.window.phase, self.window.joined, self.ownership.are_expected = "filling", None, are_expected
 
     def watch(self) -> None:
         """A further backward would add to the held gradients, so they are taken away just before it does."""
@@ -106,116 +111,96 @@ class Accumulator:
         while self._watching:
             self._watching.pop()[1].remove()
 
-    def _differentiate(self, scaled: torch.Tensor, weight: float) -> None:
+    def differentiate(self, scaled: torch.Tensor, weight: float) -> None:
         """A micro-batch of weight 0 is differentiated too, as other ranks may wait for it, but it gives zeros."""
         self._stop_watching()
         if weight:
             self.ownership.during(scaled.backward)
-            return
-        with contextlib.ExitStack() as hooks:
-            for param in filter(is_trained, self.params):
-                if (handle := self.local_gradients.mute(param)) is not None:
+        elif scaled.requires_grad:
+            with contextlib.ExitStack() as hooks:
+                for handle in self.local_gradients.mute([*filter(is_trained, self.params)], scaled):
                     hooks.enter_context(handle)
-            if scaled.requires_grad:
                 self.ownership.during(scaled.backward)
 
-    def _differentiate_into_sums(self, scaled: torch.Tensor, weight: float) -> None:
-        add = functools.partial(self.sums.add, weight=weight, micro_batch=self.window.count)
-        arrivals = Arrivals([*filter(is_trained, self.params)], add)
-        with arrivals.hooked(arrivals.add):
-            self._differentiate(scaled, weight)
+    @contextlib.contextmanager
+    def folding(self, weight: Callable[[], float]) -> Iterator[Callable[[], None]]:
+        """Under `sum_format`, gradients join the sums as they arrive. What it yields adds those that still wait."""
+        if not self.options.folds_in_backward:
+            yield lambda: None
+            return
+        micro_batch = self.window.count
+        arrivals = Arrivals([*filter(is_trained, self.params)], lambda g: self.sums.add(g, weight(), micro_batch))
+        with arrivals.hooked(arrivals.add, self.local_gradients.grad_target):
+            yield arrivals.flush
         arrivals.flush()
 
     def drop_failed_backward(self) -> None:
-        """Half a backward is of no use."""
         self.local_gradients.recover()
         self.clear_gradients()
         self.ownership.reset()
 
-    def backward_here(self, scaled: torch.Tensor, loss: torch.Tensor, weight: float) -> None:
-        window = self.window
-        if self._replicas:
-            self._replicas.hold_back(True)
-        try:
-            if self._folds_in_backward:
-                self._differentiate_into_sums(scaled, weight)
-            else:
-                self._differentiate(scaled, weight)
-            if self.needs_no_sums:  # the step may then read `.grad` itself
-                filled = window.copy()
-                filled.held = weight
-                filled.add(loss, weight)
-                self.window = filled  # in one assignment, so that no signal needs holding back
-            else:
-                with Uninterrupted():
-                    self._fold(loss, weight)
-        except BaseException:
-            if self.window.held is None:
-                self.drop_failed_backward()
-            raise
-        finally:
-            if self._replicas:
-                self._replicas.hold_back(False)
+    def lose_window(self) -> None:
+        """The micro-batch that failed counts, so that this rank closes the window when the others do."""
+        self.window.phase = "lost"
+        self.window.add(None, 0)
+        self.sums.restart()
 
-    def backward_across_ranks(
-        self, across: Replicas, scaled: torch.Tensor, loss: torch.Tensor, weight: float, has_outside_gradients: bool
-    ) -> None:
-        window = dataclasses.replace(self.window, held=weight)
-        window.add(loss, weight)
-        joined = across.join(window.tally(), self.params, [param.requires_grad for param in self.params])
-        share = joined.share * weight
-        try:
-            outside = across.peek(self.params) if has_outside_gradients else {}
-            for gradient in outside.values():  # they join this micro-batch
-                if weight:
-                    gradient.detach().mul_(devices.move(share, gradient.device))
-                else:
-                    gradient.detach().zero_()
-            scaled = scaled * devices.move(share, scaled.device)
-            window.joined = across.backward_and_send(scaled, lambda root: self._differentiate(root, weight), joined)
-            self.window = window
-        except BaseException:
-            if self.window is not window:
-                self.drop_failed_backward()
-            raise
+    def take_outside_gradients(self, alone: bool) -> bool:
+        """As a last micro-batch, of weight 1.
 
-    def gather(self, alone: bool) -> None:
-        """Brings all that the window has into its sums, and under DDP or FSDP2 on into `.grad`."""
+        False if they are all that there is, and the step can read them in place.
+        """
         window = self.window
-        if self._replicas:
-            self._replicas.mend()
-        # `apply_gradients` leaves `.grad` alone. In an empty window, the step reads it in place.
-        if (
-            not window.has_only_pairs
-            and (alone or window.count)
-            and self.ownership.meet(drops_foreign=bool(window.count))
-        ):
-            if not (window.count or (self._replicas and self._replicas.peek(self.params))):
-                return
+        self.local_gradients.mend()
+        if window.has_only_pairs or not (alone or window.count):  # `apply_gradients` leaves `.grad` alone
+            return True
+        if self.ownership.meet(drops_foreign=bool(window.count)):
+            if not (window.count or (self._has_other_ranks and self.local_gradients.peek(self.params))):
+                return False
             with Uninterrupted():
-                self._fold(None, 1.0)
-        if across := self._replicas:
-            try:
-                with devices.outside_autograd():
-                    totals = {key: as_floats(total) for key, total in self.sums.totals.items()}
-                    send = functools.partial(across.send, window.tally(), self.params, totals)
-                    window.joined = self.ownership.during(send)
-            except BaseException:
-                self.drop_failed_backward()  # the sums still have all of it
-                raise
+                self.fold(None, 1.0)
+        return True
+
+    def contribution(self, weight: float = 0, prepare: Callable[[], None] = lambda: None) -> Contribution:
+        sums = self.sums
+        return Contribution(self.params, lambda: sums.totals, lambda key: as_floats(sums.totals[key]), weight, prepare)
+
+    def send(self, replicas: Replicas) -> None:
+        window, tally, dropped = self.window, self.window.tally(), self.window.dropped
+        try:
+            if self._screen is not None:
+                dropped, has_weight = screen.agree(dropped, bool(window.weight), replicas.groups)
+                if window.dropped and not window.weight:  # the sums are of a bad micro-batch
+                    if has_weight:
+                        self.sums.restart()
+                    else:
+                        tally = tally._replace(weight=1)
+            with devices.outside_autograd():
+                joined = self.ownership.during(lambda: replicas.send(tally, self.contribution()))
+        except BaseException:
+            self.drop_failed_backward()  # the sums still have all of it
+            raise
+        if joined is not None:
+            window.phase, window.joined, window.dropped = "sent", joined, dropped
 
     def source(self) -> tuple[Given, float]:
         """The step's gradients, or None for those in `.grad`, and the weight that they are sums over."""
         window = self.window
-        if window.joined is not None or not window.count or (window.held and not self.sums.totals):
+        if window.joined is not None or not window.count or self.holds_all():
             return window.kept, 1.0
+        if window.phase == "lost":
+            return {}, 0.0
         return self.sums.finished(), window.weight or float(bool(window.dropped))
+
+    def holds_all(self) -> bool:
+        """Whether `.grad` has the window's only gradients."""
+        return self.window.phase == "held" and bool(self.window.held_weight) and not self.sums.totals
 
     def keep_for_another_try(self) -> None:
         """After a step that raised. Other ranks may have made theirs, so this one must not need to send again."""
         window = self.window
-        if window.held is not None:
+        if window.phase == "held":
             self.watch()
-        elif window.joined is not None and window.kept is None:
+        elif window.phase == "sent" and window.kept is None:
             window.kept = self.local_gradients.find(self.params)
             self.clear_gradients()

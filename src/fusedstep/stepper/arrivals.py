@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from fusedstep.parallel import ranks, shards
-from fusedstep.parallel.replicas import Replicas
+from fusedstep.parallel import shards
 
 
 def bucket_bytes(all_gradients: int) -> int:
@@ -19,20 +18,6 @@ def bucket_bytes(all_gradients: int) -> int:
 
 def is_trained(param: torch.Tensor) -> bool:
     return param.requires_grad and not torch.nn.parameter.is_lazy(param)
-
-
-def check(option: str, params: Sequence[torch.Tensor], replicas: Replicas | None, has_model: bool) -> None:
-    """Refuses the ways of training in which a gradient is not yet the true one when it arrives."""
-
-    def refuse(what: str, why: str) -> None:
-        raise ValueError(f"{option} does not work with {what}: {why}")
-
-    if replicas is not None:
-        refuse(replicas.name, "a gradient would be taken before it is reduced across ranks")
-    if not has_model and ranks.are_several():
-        refuse("several ranks and no model=", "the model may be under DDP, which reduces gradients only later")
-    if any(map(shards.is_distributed, params)):
-        refuse("DTensor parameters (FSDP2)", "each tensor would need a collective of its own")
 
 
 class Arrivals:
@@ -45,26 +30,49 @@ class Arrivals:
         self._lock = threading.RLock()  # autograd has a thread for each GPU
         self._gradients: dict[int, torch.Tensor] = {}
         self._bytes = 0
+        self._param_of: dict[int, torch.Tensor] = {}  # by the `id` of the tensor that takes its gradient
+        self._stream: torch.cuda.Stream | None = None
 
     @contextlib.contextmanager
-    def hooked(self, hook: Callable[[torch.Tensor], None]) -> Iterator[None]:
-        """`hook` is `add`, or calls it."""
+    def hooked(
+        self,
+        hook: Callable[[torch.Tensor], None],
+        grad_target: Callable[[torch.Tensor], torch.Tensor | None] = lambda param: param,
+    ) -> Iterator[None]:
+        """`hook` is `add`, or calls it.
+
+        `grad_target` gives the tensor in whose `.grad` a parameter's gradient arrives.
+        """
         with contextlib.ExitStack() as handles:
             for param in self._params:
-                handles.enter_context(param.register_post_accumulate_grad_hook(hook))
+                if (target := grad_target(param)) is not None and target.requires_grad:
+                    self._param_of[id(target)] = param
+                    handles.enter_context(target.register_post_accumulate_grad_hook(hook))
             yield
 
-    def add(self, param: torch.Tensor) -> None:
-        if param.grad is None:
+    def add(self, target: torch.Tensor) -> None:
+        if target.grad is None:
             return
         with self._lock:
+            param = self._param_of.get(id(target), target)
+            if target.is_cuda and shards.is_distributed(target):
+                self._follow_stream(torch.cuda.current_stream(target.device))
             if id(param) in self._gradients:  # a nested backward has given it a second one
                 self.flush()
-            self._gradients[id(param)] = param.grad
-            param.grad = None
-            self._bytes += param.nbytes
+            self._gradients[id(param)] = target.grad
+            target.grad = None
+            self._bytes += param.nbytes  # of the whole tensor, so that all ranks make the same buckets
             if self._bytes >= self._limit:
                 self.flush()
+
+    def _follow_stream(self, stream: torch.cuda.Stream) -> None:
+        """FSDP2 calls hooks on the stream that has reduced the gradient, which is not the same for all modules."""
+        if self._stream is not None and stream != self._stream:
+            stream.wait_stream(self._stream)
+            for gradient in shards.all_local([*self._gradients.values()]):
+                if gradient.is_cuda:
+                    gradient.record_stream(stream)
+        self._stream = stream
 
     def flush(self) -> None:
         gradients, self._gradients, self._bytes = self._gradients, {}, 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -15,28 +15,13 @@ from fusedstep.stepper.optimizer_set import ManagedOptimizer
 from fusedstep.util import autograd_graph
 
 
-def check(optimizer_set: Sequence[ManagedOptimizer], accumulate: int, clips: bool) -> None:
-    """Refuses what cannot be right when a tensor is updated before the other gradients exist."""
-
-    def refuse(what: str, why: str) -> None:
-        raise ValueError(f"in_backward=True does not work with {what}: {why}")
-
-    if accumulate > 1:
-        refuse(f"accumulate={accumulate}", "accumulation keeps the gradients that this mode frees; use sum_format")
-    for managed in optimizer_set:
-        settings = managed.engine.settings
-        if not managed.is_fused:
-            refuse(f"torch's {type(managed.optimizer).__name__}", "it cannot update one tensor at a time")
-        if clips or settings.clipping.needs_all_gradients:
-            refuse("global clipping", "the norm is known only after backward; use fusedstep.clip.LaggedNorm")
-        if settings.spike_guard is not None or settings.norm_group is not None:
-            refuse("spike_guard or norm_group", "they need the global norm, which is known only after backward")
-
-
-def run(loss: torch.Tensor, optimizer_set: Sequence[ManagedOptimizer], steps: Sequence[OptimizerStep]) -> None:
-    """If backward fails, the tensors whose gradients were complete are still updated."""
+@contextlib.contextmanager
+def updating(
+    loss: torch.Tensor, optimizer_set: Sequence[ManagedOptimizer], steps: Sequence[OptimizerStep]
+) -> Iterator[None]:
+    """Around the backward from `loss`. If that fails, the tensors whose gradients were complete are still updated."""
     updates = _Updates(optimizer_set, steps)
-    is_reentrant = any("CheckpointFunction" in type(node).__name__ for node in autograd_graph.nodes(loss))
+    is_reentrant = any(map(autograd_graph.hides_leaves, autograd_graph.nodes(loss)))
     if is_reentrant:
         optimizer_set[0].engine.warn_once(
             "reentrant",
@@ -45,7 +30,7 @@ def run(loss: torch.Tensor, optimizer_set: Sequence[ManagedOptimizer], steps: Se
         )
     with contextlib.closing(updates):
         with contextlib.nullcontext() if is_reentrant else updates.arrivals.hooked(updates.add):
-            loss.backward()
+            yield
         for param in updates.params:
             if param.grad is not None:
                 updates.add(param)

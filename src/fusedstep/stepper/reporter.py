@@ -13,6 +13,7 @@ import torch
 
 from fusedstep.diagnose import suspects
 from fusedstep.engine.result import NO_TROUBLE, Result, diagnose, first_reason
+from fusedstep.parallel.replicas import Tally
 from fusedstep.report import LazyReport, StepReport
 from fusedstep.stepper.window import Window
 from fusedstep.util import devices
@@ -30,16 +31,20 @@ class Reporter:
         self._clock = time.perf_counter()
 
     def add(self, parts: Mapping[Hashable, Result], window: Window) -> None:
-        found = window.loss_sum if window.joined is None else window.joined.loss_totals
-        totals = devices.Readback(found.reshape(-1)) if isinstance(found, torch.Tensor) else found
+        joined, loss_sum, own_weight = window.joined, window.loss_sum, window.loss_weight
+        found = loss_sum if joined is None else joined.totals
+        numbers = devices.Readback(found.reshape(-1)) if isinstance(found, torch.Tensor) else found
         now = time.perf_counter()
         seconds, self._clock = now - self._clock, now
-        extras, own_weight = window.extras, window.loss_weight
+        extras, is_lost, is_joined = window.extras, window.phase == "lost", joined is not None
+
+        def read_tally() -> Tally:
+            figures = numbers.result().tolist() if isinstance(numbers, devices.Readback) else [numbers]
+            return Tally(*figures) if is_joined else Tally(figures[0], own_weight, 0, 0, is_lost)
 
         def read_loss() -> float | None:
-            figures = totals.result().tolist() if isinstance(totals, devices.Readback) else [totals]
-            loss, weight = [*figures, own_weight][:2]  # only a window over all ranks has its weight on the device
-            return float(loss / weight) if weight else None
+            tally = read_tally()
+            return float(tally.loss_sum / tally.loss_weight) if tally.loss_weight else None
 
         self._is_known = True
         for part in parts.values():
@@ -48,8 +53,7 @@ class Reporter:
             if len(parts) > 1:
                 part.peers = {key: weakref.ref(peer) for key, peer in parts.items()}
         of_window: dict[str, Any] = {"seconds": seconds, "extras": extras, "dropped": window.dropped}
-        is_lost = window.is_lost
-        self.last = LazyReport(lambda: _summarise(parts, read_loss(), is_lost, of_window))
+        self.last = LazyReport(lambda: _summarise(parts, read_loss(), bool(read_tally().is_lost), of_window))
         if self.loggers:
             self._unlogged.append(self.last)
 

@@ -59,6 +59,7 @@ def save(
             "sums": sums,
             **({"scales": scales} if scales else {}),
             **({"dropped": list(window.dropped)} if window.dropped else {}),
+            **({"is_lost": True} if window.phase == "lost" else {}),
             **({"rank": replicas.rank_and_size} if replicas and window.count else {}),
         },
     }
@@ -144,7 +145,7 @@ def _window(optimizer_set: OptimizerSet, own: Sums, saved: Any, replicas: Replic
         if list(there) != here:
             raise _unfinishable("it is the part of rank {} of {}, and this is rank {} of {}".format(*there, *here))
     keys = {"count", "weight", "loss_sum", "loss_weight", "scale", "names", "sums"}
-    saved = _fields(saved, "the window", keys, optional={"scales", "dropped"})
+    saved = _fields(saved, "the window", keys, optional={"scales", "dropped", "is_lost"})
     window = Window(checks.integer("count of micro-batches", saved["count"]), checks.number("weight", saved["weight"]))
     window.loss_weight = checks.number("loss_weight", saved["loss_weight"], high=window.weight)
     if not isinstance(saved["loss_sum"], float) or not isinstance(saved["names"], list | tuple):
@@ -156,6 +157,8 @@ def _window(optimizer_set: OptimizerSet, own: Sums, saved: Any, replicas: Replic
     if not isinstance(dropped := saved.get("dropped", ()), list | tuple):
         raise ValueError("the window's 'dropped' must be a list")
     window.dropped = tuple(checks.integer("dropped micro-batch", index) for index in dropped)
+    if checks.flag("is_lost", saved.get("is_lost", False)):
+        window.phase = "lost"
     if (sums and not (window.weight or window.dropped)) or (window.weight and not window.count):
         raise ValueError("the window has gradients but no weight, or weight but no micro-batch")
     bare = {checkpoint.unwrapped(name): param for name, param in params.items()}
@@ -177,6 +180,7 @@ def _window(optimizer_set: OptimizerSet, own: Sums, saved: Any, replicas: Replic
 
 
 def _check_scales(name: str, scales: Any, codes: torch.Tensor) -> None:
+    codes = shards.local(codes)
     shape = StoredSum.shape_of_scales(codes)
     is_dense = all(type(part) is torch.Tensor and part.layout is torch.strided for part in (scales, codes))
     if not is_dense or scales.is_meta or (scales.dtype, scales.shape) != (torch.float32, shape):

@@ -8,7 +8,9 @@ import torch
 
 from fusedstep.compiler.formats import floats
 from fusedstep.engine.result import Result
+from fusedstep.engine.step import KnownInputs
 from fusedstep.loss_scale import LossScale, ScaleState
+from fusedstep.parallel.replicas import Joined
 from fusedstep.util import checks, devices
 
 
@@ -54,6 +56,17 @@ class Scaler:
         elif "spike" in reasons:
             self.state = self.state.after_spike()
         return self.state.scale
+
+    def known_inputs(self, divisor: float, joined: Joined | None, joint_limit: float | None = None) -> KnownInputs:
+        """What a step must know of gradients that carry this scale, and are sums over the weight `divisor`."""
+        known: dict[str, float | torch.Tensor] = {} if divisor in (0, 1) else {"divisor": divisor}
+        if joined or not divisor:
+            known["has_weight"] = joined.share > 0 if joined else False
+        if (scale := self.value()) is not None:
+            known["loss_scale"] = scale
+        if joint_limit is not None:
+            known["joint_limit"] = joint_limit
+        return known
 
     def apply(self, loss: torch.Tensor) -> torch.Tensor:
         """Never waits: while a verdict is on its way, the device picks the scale that the host will arrive at."""

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
+import torch.distributed as dist
 
 from fusedstep.engine import step
 from fusedstep.engine.record import Mode
-from fusedstep.parallel import ranks
-from fusedstep.parallel.replicas import Replicas
+from fusedstep.parallel import ranks, shards
 from fusedstep.stepper import plain
+from fusedstep.util import devices
 
 
-def check(frees_gradients: bool, replicas: Replicas | None) -> None:
-    def refuse(what: str, why: str) -> None:
-        raise ValueError(f"drop_nonfinite=True does not work with {what}: {why}")
+def agree(
+    dropped: tuple[int, ...], has_weight: bool, groups: Sequence[dist.ProcessGroup]
+) -> tuple[tuple[int, ...], bool]:
+    """The micro-batches that any rank has dropped, and whether any rank has another."""
+    last, anywhere = _most([max(dropped, default=-1), has_weight], groups)
+    flags = _most([index in dropped for index in range(last + 1)], groups) if last >= 0 else []
+    return tuple(index for index, flag in enumerate(flags) if flag), bool(anywhere)
 
-    if frees_gradients:
-        refuse("in_backward, sum_format or offload_sums", "a part of a bad micro-batch would be in use already")
-    if replicas is not None or ranks.are_several():
-        refuse(replicas.name if replicas else "several ranks", "the ranks would not agree on what was dropped")
+
+def _most(numbers: list[int], groups: Sequence[dist.ProcessGroup]) -> list[int]:
+    found = torch.tensor(numbers, dtype=torch.int64, device=devices.CPU)
+    for group in groups:
+        found = ranks.gather(found, group).amax(0)
+    return found.tolist()
 
 
 class Screen:
@@ -31,6 +39,8 @@ class Screen:
 
     def passes(self, params: Sequence[torch.Tensor], gradients: Mapping[int, torch.Tensor]) -> bool:
         """Whether all are finite. It waits for the device."""
+        if any(shards.placing(gradients.get(id(p), p)) != shards.placing(p) for p in params):  # FSDP2's whole ones
+            return bool(torch.nn.utils.get_total_norm(gradients.values(), math.inf).isfinite())
         own = step.OptimizerStep(self._engine, [{"params": params}], {}, Mode(updates=False))
         step.run([own], gradients)
         return not own.result().overflowed

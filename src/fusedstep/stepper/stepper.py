@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
@@ -15,27 +16,27 @@ from fusedstep.clip import GlobalNorm
 from fusedstep.compat import internals, modes, old_pickles
 from fusedstep.compiler.formats import sum_formats
 from fusedstep.engine import cuda_graphs
-from fusedstep.engine.engine import conclude
 from fusedstep.engine.gradients import StoredSum, Total, read_pairs
-from fusedstep.engine.result import Result
-from fusedstep.engine.step import Given, KnownInputs
+from fusedstep.engine.step import Given
 from fusedstep.loss_scale import LossScale, ScaleState
-from fusedstep.parallel import ddp, fsdp, ranks
+from fusedstep.parallel import ddp, fsdp, fsdp_public, ranks
+from fusedstep.parallel.replicas import Replicas
 from fusedstep.report import StepReport
-from fusedstep.stepper import arrivals, saving, screen
-from fusedstep.stepper import in_backward as backward_mode
+from fusedstep.stepper import refusals, saving, strategies
 from fusedstep.stepper.accumulator import Accumulator, SumOptions
 from fusedstep.stepper.optimizer_set import Optimizers, OptimizerSet
 from fusedstep.stepper.reporter import Reporter
 from fusedstep.stepper.scaler import Scaler
+from fusedstep.stepper.strategies import MicroBatch
 from fusedstep.stepper.window import Window
 from fusedstep.util import checks
 from fusedstep.util.signals import Uninterrupted
 
 _AS_IT_IS = contextlib.nullcontext()
 _dtype = attrgetter("dtype")
-_PICKLED = ("count", "weight", "loss_sum", "loss_weight", "dropped", "extras")  # of the window
+_PICKLED = ("count", "weight", "loss_sum", "loss_weight", "phase", "dropped", "extras")  # of the window
 _CLOSED = "the last backward closed the window: call step() first, or raise `accumulate`"
+_as_batch = functools.partial(tuple.__new__, MicroBatch)  # without a Python call
 _STEPPING = "the Stepper is in the middle of a step: a plain optimizer's hook cannot use it, so do that after step()"
 
 
@@ -60,6 +61,7 @@ class Stepper:
         sum_format: "fp32", "bf16" or "int8": add each gradient to a sum in this format as it arrives, and free it.
             A backward that raises then costs the window.
         offload_sums: keep a GPU's sums in host memory. Without a `sum_format` it implies "fp32".
+        shard_sums: under FSDP2, let each backward reduce its gradients, and keep only this rank's shard of the sums.
         drop_nonfinite: leave out a micro-batch whose gradient is not finite, and step on the others.
     """
 
@@ -75,6 +77,7 @@ class Stepper:
         clip: float | None = None,
         sum_format: Literal["fp32", "bf16", "int8"] | None = None,
         offload_sums: bool = False,
+        shard_sums: bool = False,
         drop_nonfinite: bool = False,
     ) -> None:
         before = set(vars(self))
@@ -84,6 +87,7 @@ class Stepper:
         self._sum_options = SumOptions(
             None if sum_format is None else checks.choice("sum_format", sum_format, sum_formats.MODES),
             checks.flag("offload_sums", offload_sums),
+            checks.flag("shard_sums", shard_sums),
             checks.flag("drop_nonfinite", drop_nonfinite),
         )
         self._optimizers = OptimizerSet(optimizers, self._in_backward, self._clip is not None)
@@ -95,9 +99,9 @@ class Stepper:
         if model is not None and not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         self._model = model
-        self._replicas = (
-            None if model is None else fsdp.find(model, self._accumulate) or ddp.find(model, self._accumulate)
-        )
+        self._needs_sums = self._sum_options.needs_sums(self._accumulate)
+        self._takes_gradients_early = self._in_backward or self._sum_options.folds_in_backward
+        self._replicas = None if model is None else self._find_replicas(model)
         if model is not None:
             self._optimizers.attach(model)
         self._check_mode()
@@ -106,7 +110,10 @@ class Stepper:
 
         self._lock = threading.RLock()
         engine = self._optimizers.all[0].engine
-        self._accumulator = Accumulator(self._replicas, self._accumulate, self._sum_options, engine)
+        self._accumulator = Accumulator(self._replicas, self._sum_options, engine)
+        self._strategy = self._choose_strategy()
+        if self._replicas and self._needs_sums:
+            refusals.warn_of_whole_sums(self._optimizers, self._replicas, self._sum_options)
         self._is_stepping = False
         self._look()
         self._open(Window())
@@ -136,37 +143,41 @@ class Stepper:
         """The loss to differentiate."""
         with self._lock:
             self._look()
+            if self._replicas:
+                self._replicas.look_at(loss)
             self._notice_dtypes()
             self._accumulator.ownership.drop_foreign()
             self._accumulator.ownership.are_expected = True
             if self._replicas:
-                self._replicas.hold_back(self._accumulate > 1)
+                self._replicas.hold_back(self._needs_sums)
             return self._scaler.apply(loss)
 
     @internals.uncompiled
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor = 1) -> None:
         """Adds a micro-batch to the window. One of weight 0 adds nothing, whatever its loss."""
         with self._lock:
+            replicas, accumulator = self._replicas, self._accumulator
+            if replicas and isinstance(loss, torch.Tensor):
+                replicas.look_at(loss)
             weight = self._make_room(weight)
             _check_loss(loss, weight)
-            across = self._replicas if self._replicas and self._replicas.sends_in_backward() else None
-            if across and self._accumulator.window.weight:
+            if replicas and replicas.sends_in_backward() and accumulator.window.weight:
                 raise RuntimeError(_CLOSED)
-            if self._replicas and self._replicas.mend():
+            if replicas and replicas.mend():
                 raise RuntimeError("an earlier backward raised, and FSDP2 had not recovered: compute the loss again")
-            has_outside_gradients = self._accumulator.ownership.meet(drops_foreign=True)
+            has_outside_gradients = accumulator.ownership.meet(drops_foreign=True)
+            if self._takes_gradients_early:
+                self._check_mode()
+            is_last = self._steps_at_once and accumulator.window.count + 1 >= self._accumulate
             with _AS_IT_IS if torch.is_grad_enabled() else torch.enable_grad():
-                scaled = self._scaler.apply(loss)
-                if self._in_backward:
-                    self._optimizers.as_step(lambda: self._update_in_backward(scaled, loss, weight))
-                elif self._sum_options.folds_in_backward:
-                    self._fold_in_backward(scaled, loss, weight)
-                elif across and loss.requires_grad:
-                    self._accumulator.backward_across_ranks(across, scaled, loss, weight, has_outside_gradients)
-                else:
-                    self._accumulator.backward_here(scaled, loss, weight)
-            if not self._steps_at_once and self._accumulator.window.held is not None:
-                self._accumulator.watch()
+                batch = _as_batch((self._scaler.apply(loss), loss, weight, has_outside_gradients, is_last))
+                try:
+                    self._strategy.add(batch)
+                except BaseException as error:
+                    self._after_failure(is_last and isinstance(error, Exception))
+                    raise
+            if not self._steps_at_once and accumulator.window.phase == "held":
+                accumulator.watch()
 
     @internals.uncompiled
     def apply_gradients(
@@ -181,7 +192,7 @@ class Stepper:
                 )
             given = read_pairs(pairs, dict.fromkeys(map(id, self._accumulator.params)))
             window.extras.update(extras or {})
-            if self._accumulator.needs_no_sums and not window.count:
+            if not (self._needs_sums or self._replicas) and not window.count:
                 return self._step((given, 1.0) if weight else ({}, 0.0))
             with Uninterrupted():
                 self._accumulator.add(given, None, weight)
@@ -196,7 +207,7 @@ class Stepper:
             window = self._accumulator.window
             if self._is_stepping:
                 raise RuntimeError(_STEPPING)
-            if self._done is None and window.joined is None and not (window.held and not self._accumulator.sums.totals):
+            if window.joined is None and window.phase != "applied" and not self._accumulator.holds_all():
                 self._gather()
             return self._step()
 
@@ -271,26 +282,36 @@ class Stepper:
 
     def _open(self, window: Window, totals: Mapping[int, Total] = {}) -> None:
         self._accumulator.open(window, totals)
-        self._done: list[Result] | None = None  # set once a backward has made the updates itself
         self._steps_at_once = False
 
     def _look(self) -> None:
         """Follows changes to the parameters."""
         self._accumulator.follow(self._optimizers.params())
 
+    def _find_replicas(self, model: torch.nn.Module) -> Replicas | None:
+        reduces_each_backward = self._in_backward or (self._sum_options.shard_sums and self._needs_sums)
+        found = fsdp_public.find(model, self._optimizers.params()) if reduces_each_backward else None
+        return found or fsdp.find(model, self._needs_sums) or ddp.find(model, self._needs_sums)
+
+    def _choose_strategy(self) -> strategies.Summing:
+        accumulator, replicas = self._accumulator, self._replicas
+        if self._in_backward:
+            return strategies.Updating(accumulator, replicas, self._optimizers, self._scaler)
+        if self._needs_sums:
+            kind = strategies.SummingShards if self._sum_options.shard_sums else strategies.Summing
+            return kind(accumulator, replicas)
+        return (strategies.SendingAtOnce if replicas else strategies.InPlace)(accumulator, replicas)
+
     def _check_mode(self) -> None:
-        folds = self._sum_options.folds_in_backward
-        if self._in_backward and folds:
-            raise ValueError("in_backward=True does not work with sum_format or offload_sums: it keeps no sums")
-        if self._sum_options.drop_nonfinite:
-            screen.check(self._in_backward or folds, self._replicas)
-        if self._in_backward:
-            backward_mode.check(self._optimizers.all, self._accumulate, self._clip is not None)
-        if self._in_backward or folds:
-            option = "sum_format or offload_sums" if folds else "in_backward=True"
-            arrivals.check(option, self._optimizers.params(), self._replicas, self._model is not None)
-        if self._in_backward:
-            self._optimizers.check_disjoint()
+        refusals.check(
+            self._optimizers,
+            self._replicas,
+            self._sum_options,
+            accumulate=self._accumulate,
+            in_backward=self._in_backward,
+            clips=self._clip is not None,
+            has_model=self._model is not None,
+        )
 
     def _obstacle(self) -> str | None:
         """Why this Stepper could not go on with a half-filled window."""
@@ -307,7 +328,7 @@ class Stepper:
         weight, engine = checks.number("weight", weight), self._optimizers.all[0].engine
         if self._is_stepping:
             raise RuntimeError(_STEPPING)
-        if self._accumulator.window.joined is not None or self._done is not None:
+        if self._accumulator.window.joined is not None or self._accumulator.window.phase == "applied":
             raise RuntimeError(_CLOSED)
         if weight != 1 and self._model is None and ranks.are_several() and engine.settings.norm_group is None:
             engine.warn_once("weights", "micro-batch weights are summed over ranks only with Stepper(model=...)")
@@ -319,35 +340,23 @@ class Stepper:
     def _notice_dtypes(self) -> None:
         if self._scaler.is_automatic and not self._accumulator.window.count:
             has_half = torch.float16 in map(_dtype, self._accumulator.params)
-            self._scaler.notice(has_half or bool(self._replicas and self._replicas.computes_in_half))
+            computes_in_half = self._replicas.computes_in_half if self._replicas else False
+            if has_half or computes_in_half is not None:
+                self._scaler.notice(has_half or bool(computes_in_half))
 
-    def _fold_in_backward(self, scaled: torch.Tensor, loss: torch.Tensor, weight: float) -> None:
-        self._check_mode()
-        try:
-            self._accumulator.backward_here(scaled, loss, weight)
-        except BaseException:
+    def _after_failure(self, is_last: bool) -> None:
+        """A lost window is closed at once, unless other ranks may know nothing of it and go on filling theirs."""
+        self._strategy.abort()
+        if self._accumulator.window.phase != "lost":
+            return
+        if self._replicas is None or self._replicas.fails_together:
             with Uninterrupted():
-                lost = dataclasses.replace(self._accumulator.window, count=0, weight=0.0, is_lost=True)
-                self._open(lost)
                 try:
-                    self._step(({}, 0.0))
+                    self._step()
                 finally:
                     self._open(Window())
-            raise
-
-    def _update_in_backward(self, scaled: torch.Tensor, loss: torch.Tensor, weight: float) -> None:
-        self._check_mode()
-        steps = self._optimizers.begin(self._known_inputs(1.0 if weight else 0.0))
-        try:
-            if weight:
-                self._accumulator.ownership.during(lambda: backward_mode.run(scaled, self._optimizers.all, steps))
-        except BaseException:
-            self._accumulator.drop_failed_backward()
-            if any(own.results for own in steps):
-                self._scaler.follow(conclude(steps))
-            raise
-        self._accumulator.window.add(loss, weight)
-        self._done = conclude(steps)
+        elif is_last:
+            self.step()
 
     # Closing it
 
@@ -355,26 +364,18 @@ class Stepper:
         self._look()
         self._accumulator.fold_held()
         self._notice_dtypes()
-        self._accumulator.gather(alone)
-
-    def _known_inputs(self, divisor: float) -> KnownInputs:
-        known: dict[str, float | torch.Tensor] = {} if divisor in (0, 1) else {"divisor": divisor}
-        joined = self._accumulator.window.joined
-        if joined or not divisor:
-            known["has_weight"] = joined.share > 0 if joined else False
-        if (scale := self._scaler.value()) is not None:
-            known["loss_scale"] = scale
-        if self._clip is not None:
-            known["joint_limit"] = self._clip
-        return known
+        self._strategy.close(alone)
 
     def _step(self, source: tuple[Given, float] | None = None) -> StepReport:
         def close() -> None:
             # Only now, as a hook may have moved the gradients.
-            given, divisor = source or ((None, 1.0) if self._done else self._accumulator.source())
+            window = self._accumulator.window
+            given, divisor = source or ((None, 1.0) if window.results else self._accumulator.source())
             self._is_stepping = True
             try:
-                results = self._done or self._optimizers.step(given, self._known_inputs(divisor))
+                results = window.results or self._optimizers.step(
+                    given, self._scaler.known_inputs(divisor, window.joined, self._clip)
+                )
             finally:
                 self._is_stepping = False
             self._scaler.follow(results, has_dropped=bool(self._accumulator.window.dropped))
@@ -386,7 +387,7 @@ class Stepper:
                 self._replicas.drop_copies()
 
         try:
-            if self._done:  # its hooks have fired already
+            if self._accumulator.window.results:  # its hooks have fired already
                 with Uninterrupted():
                     close()
             else:

@@ -99,21 +99,21 @@ class Sums:
             if key in self._buffers:
                 self._additions = {}  # some would keep the old buffer alive
             dtype = layout.sum_dtype(self._params[key][1], local.dtype, self._format)
-            buffer = self._new(local, dtype, local.device)
-            self._buffers[key] = buffer if isinstance(buffer, StoredSum) else shards.wrap(buffer, gradient)
+            self._buffers[key] = self._new(gradient, dtype, local.device)
         return self._buffers[key]
 
     def _new(self, like: torch.Tensor, dtype: torch.dtype, device: torch.device) -> Total:
-        is_offloaded = self._offloads and device.type == "cuda"
+        """Placed as `like` is. Scales are of this rank's part."""
+        local, is_offloaded = shards.local(like), self._offloads and device.type == "cuda"
 
-        def placed(outline: torch.Tensor) -> torch.Tensor:
+        def allocated(outline: torch.Tensor) -> torch.Tensor:
             return pinned.empty_like(outline, device) if is_offloaded else torch.empty_like(outline, device=device)
 
         if dtype is torch.int8:
-            codes = torch.empty(like.shape, dtype=dtype, device="meta")
+            codes = torch.empty(local.shape, dtype=dtype, device="meta")
             scales = torch.empty(StoredSum.shape_of_scales(codes), dtype=torch.float32, device="meta")
-            return StoredSum(placed(codes), placed(scales), device)
-        values = placed(torch.empty_like(like, dtype=dtype, device="meta"))
+            return StoredSum(shards.wrap(allocated(codes), like), allocated(scales), device)
+        values = shards.wrap(allocated(torch.empty_like(local, dtype=dtype, device="meta")), like)
         return StoredSum(values, None, device) if is_offloaded else values
 
     def _sum(self, key: int, gradient: torch.Tensor, weight: float) -> torch.Tensor:
@@ -131,7 +131,7 @@ class Sums:
     def adopt(self, param: torch.Tensor, values: torch.Tensor, scales: torch.Tensor | None = None) -> Total:
         """A copy of a saved sum. A narrow one stays as it is, unless this Stepper keeps that sum in fp32."""
         device, values = shards.local(param).device, values.detach()
-        is_dense = type(values) is torch.Tensor and values.layout is torch.strided
+        is_dense = type(shards.local(values)) is torch.Tensor and values.layout is torch.strided
         own = layout.sum_dtype(param, param.dtype, self._format)
         if not (is_dense and values.dtype is own and own in NARROW):
             values = values if scales is None else as_floats(StoredSum(values, scales, values.device))
@@ -141,7 +141,7 @@ class Sums:
         total = self._new(values, values.dtype, device)
         for target, source in zip(StoredSum.parts_of(total), (values, scales), strict=True):
             if target is not None and source is not None:
-                target.copy_(source)
+                shards.local(target).copy_(shards.local(source))
         return total
 
 

@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import torch
 
+from fusedstep.engine.result import Result
 from fusedstep.parallel import shards
 from fusedstep.parallel.replicas import Joined, Tally
 from fusedstep.util import devices
+
+Phase: TypeAlias = Literal["filling", "held", "sent", "applied", "lost"]
+"""Where a window's gradients are.
+
+filling: in the sums.
+held: those of its last micro-batch are still in `.grad`. If `joined` is set, they are the average over all ranks.
+sent: `.grad` has the gradient of the whole window, over all ranks.
+applied: the backward has made the updates itself.
+lost: a backward raised after some of its gradients may have joined the sums, so the step will be skipped.
+"""
 
 
 @dataclass(eq=False)
@@ -18,12 +29,13 @@ class Window:
     weight: float = 0.0
     loss_sum: float | torch.Tensor = 0.0  # Σ weight x loss; a tensor where reading a loss would wait
     loss_weight: float = 0.0  # of the micro-batches that came with a loss
-    held: float | None = None  # the weight of the one micro-batch whose gradients are still in `.grad`
-    joined: Joined | None = None  # set once `.grad` has the gradient of all ranks
-    kept: dict[int, torch.Tensor] | None = None  # that gradient, taken out of `.grad` after a step that raised
+    phase: Phase = "filling"
+    held_weight: float = 0.0  # held: that of the last micro-batch
+    joined: Joined | None = None  # the tally of all ranks, once the gradients were sent
+    kept: dict[int, torch.Tensor] | None = None  # sent: the gradient, taken out of `.grad` after a step that raised
+    results: list[Result] | None = None  # applied: those of the updates
     has_pairs: bool = False  # some micro-batch came from `apply_gradients`
     dropped: tuple[int, ...] = ()  # the micro-batches that were left out, as their gradients were not finite
-    is_lost: bool = False  # a backward raised after some of its gradients may have joined the sums
     extras: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -56,4 +68,4 @@ class Window:
         self.weight += weight
 
     def tally(self) -> Tally:
-        return self.loss_sum, self.loss_weight, self.weight, self.count
+        return Tally(self.loss_sum, self.loss_weight, self.weight, self.count, self.phase == "lost")

@@ -16,3 +16,12 @@ def nodes(loss: torch.Tensor) -> Iterator[Any]:
             yield node
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
+
+
+def leaves(loss: torch.Tensor) -> list[torch.Tensor]:
+    return [node.variable for node in nodes(loss) if hasattr(node, "variable")]
+
+
+def hides_leaves(node: Any) -> bool:
+    """Reentrant activation checkpointing runs a backward of its own, whose graph does not exist yet."""
+    return "CheckpointFunction" in type(node).__name__

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
@@ -29,6 +31,14 @@ def for_verdict(devices: Iterable[torch.device]) -> torch.device:
     """Where a step over tensors on `devices` is decided: on a GPU if all are GPUs, else on the CPU."""
     distinct = sorted(set(devices), key=str)
     return distinct[0] if distinct and all(device.type == "cuda" for device in distinct) else CPU
+
+
+def memory(device: torch.device) -> float:
+    """In bytes; infinite where it is not known."""
+    if device.type == "cuda":
+        return float(torch.cuda.get_device_properties(device).total_memory)
+    is_known = device.type == "cpu" and hasattr(os, "sysconf")
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if is_known else math.inf
 
 
 def is_capturing() -> bool:
