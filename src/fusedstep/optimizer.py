@@ -397,7 +397,8 @@ def _read_rate(group: Group) -> float:
 
 def _as_owner(optimizer: Optimizer) -> checkpoint.Owner:
     engine, groups = engine_of(optimizer), optimizer.param_groups
-    param_list = engine.groups.read_params(groups)
+    distinct = list({id(group): group for group in groups}.values())  # torch saves a group that is listed twice
+    param_list = engine.groups.read_params(distinct)
     names = dict(zip(param_list.by_id, param_list.names, strict=True))
     return checkpoint.Owner(
         lineage=[cls.__name__ for cls in type(optimizer).__mro__],

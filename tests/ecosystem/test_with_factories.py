@@ -69,6 +69,20 @@ def test_timms_registry_holds_classes_that_take_a_lone_tensor(timm):
         assert group["lr"] == 0.25 and len(group["params"]) == 1 and group["params"][0] is weight
 
 
+def test_a_repeated_group_is_saved_as_torch_saves_it():
+    """timm's own tests ask this of every optimizer in its registry."""
+    saved = []
+    for cls in (torch.optim.AdamW, fs.AdamW):
+        model = Net()
+        optimizer = cls([{"params": model.first.parameters()}, {"params": model.second.parameters()}])
+        model(**batches()[0])["loss"].backward()
+        optimizer.step()
+        optimizer.param_groups.extend(optimizer.param_groups)
+        state = optimizer.state_dict()
+        saved.append((list(state["state"]), [group["params"] for group in state["param_groups"]]))
+    assert saved[0] == saved[1]
+
+
 def test_timms_one_eps_suits_adafactor(timm, vit):
     register_with_timm()
     assert timm.optim.create_optimizer_v2(vit, "fsadafactor", eps=1e-6).defaults["eps"] == (1e-6, 1e-3)

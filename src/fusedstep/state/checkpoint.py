@@ -52,9 +52,10 @@ def save(owner: Owner) -> dict[str, Any]:
     ignored = {"params", *(set(SETTINGS) - owner.defaults.keys())}  # ZeroRedundancyOptimizer puts keywords there
     state: dict[Any, Any] = {}
     groups: list[dict[str, Any]] = []
+    indices: dict[int, int] = {}
     start = 0
     for group in owner.param_groups:
-        indices = {id(param): index for index, param in enumerate(group["params"], start)}
+        indices |= {id(param): k for k, param in enumerate(group["params"], start) if id(param) not in indices}
         start += len(group["params"])
         keys = []
         for param in group["params"]:
