@@ -58,6 +58,8 @@ class Oracle:
         self.defaults = self._known(SHARED | DEFAULTS[name], options)
         if isinstance(schedule, str):
             self.defaults["schedule"], schedule = schedule, None
+        self.of_options = dict(schedule) if isinstance(schedule, dict) else {}
+        schedule = self.of_options.pop("lr", None) if self.of_options else schedule
         self.schedule = schedule or (lambda step: 1.0)
         self.own_schedule = name == "BertAdam" and schedule is None
         self.groups, self.group_of, self.weights, self.state, self.counts = [], [], [], [], []
@@ -95,7 +97,7 @@ class Oracle:
         if self.name == "Prodigy":
             signed = {i: -g if self.group_of[i]["maximize"] else g for i, g in clipped.items()}
             parts = [
-                (self.weights[i], g, self.state[i], self._next_rate(i), self.group_of[i]) for i, g in signed.items()
+                (self.weights[i], g, self.state[i], self._next_rate(i), self._options(i)) for i, g in signed.items()
             ]
             self.shared = prodigy_estimate(parts, self.shared)
         for i, g in clipped.items():
@@ -125,13 +127,17 @@ class Oracle:
             self.lagged_factor = shrink(total, limit)
         return {i: g * factors[i] for i, g in true.items()}, min(factors.values())
 
+    def _options(self, i):
+        group = self.group_of[i]
+        return group | {key: group[key] * factor(self.steps + 1) for key, factor in self.of_options.items()}
+
     def _next_rate(self, i):
         options = self.group_of[i]
         factor = bert_factor(self.counts[i] + 1, options) if self.own_schedule else self.schedule(self.steps + 1)
         return options["lr"] * factor
 
     def _update(self, i, g, present):
-        w, options, old, lr = self.weights[i], self.group_of[i], self.state[i], self._next_rate(i)
+        w, options, old, lr = self.weights[i], self._options(i), self.state[i], self._next_rate(i)
         self.counts[i] = t = self.counts[i] + 1
         # Masks over rows: those whose moments are written, and those whose weights are.
         written = moved = torch.tensor(True)

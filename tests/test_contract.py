@@ -60,6 +60,7 @@ VARIANTS = {
     "Muon-normuon": {"beta2": 0.9, "nesterov": False, "adjust_lr_fn": "match_rms_adamw", "maximize": True},
     "Muon-longer_side": {"normuon": "longer_side", "eps": 1e-30},
     "Muon-cautious": {"caution": True, "cautious_decay": True},
+    "Muon-scheduled": {"schedule": {"momentum": fs.schedules.Ramp(0.5, 1, 3), "weight_decay": lambda k: 1 / k}},
 }
 CLIPS = {
     "none": None,

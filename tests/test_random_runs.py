@@ -91,12 +91,15 @@ class Run(RuleBasedStateMachine):
         tensors=st.lists(st.tuples(shapes, dtypes, layouts), min_size=1, max_size=3),
         seed=st.integers(0, 100),
         guards_state=st.sampled_from([True, True, False]),
+        scheduled=st.sampled_from([["lr"], ["lr"], ["lr", "weight_decay"]]),
     )
-    def start(self, name, clip, accumulate, tensors, seed, guards_state):
+    def start(self, name, clip, accumulate, tensors, seed, guards_state, scheduled):
         torch.manual_seed(seed)
         self.coupled_in = tensors[0][1] if name == "Prodigy" or (name, clip) == ("Lamb", ("value", 0.5)) else None
         params = [self.new_parameter(*tensor) for tensor in tensors[: self.most_tensors]]
-        self.twin = Twin(name, params, self.backend, **RULES[name], clip=clip, schedule=lambda k: 2 / (1 + k))
+        schedules = {key: lambda k: 2 / (1 + k) for key in scheduled if key in RULES[name]}
+        schedule = schedules if len(schedules) > 1 else schedules["lr"]
+        self.twin = Twin(name, params, self.backend, **RULES[name], clip=clip, schedule=schedule)
         self.accumulate, self.guards_state = accumulate, guards_state
         self.stepper = self.new_stepper()
 

@@ -25,7 +25,10 @@ class DivergedError(RuntimeError):
 
 @dataclass(frozen=True)
 class TensorStats:
-    """L2 norms of one tensor: of its true gradient before clipping, of its master after the step, of the change."""
+    """L2 norms of one tensor: of its true gradient before clipping, of its master after the step, of the change.
+
+    The numbers that its rule reports, such as Lamb's "trust_ratio", are read by name: `stats["trust_ratio"]`.
+    """
 
     grad_norm: float
     weight_norm: float
@@ -34,6 +37,9 @@ class TensorStats:
     def __getitem__(self, name: str) -> float:
         value: float = vars(self)[name]
         return value
+
+    def __repr__(self) -> str:
+        return f"TensorStats({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
 @dataclass(frozen=True, eq=False)

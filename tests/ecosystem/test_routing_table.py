@@ -35,7 +35,9 @@ SEQ2SEQ |= {"encoder_attention_heads": 4, "decoder_attention_heads": 4}
 SPEECH = TINY | {"conv_dim": (32, 32), "conv_stride": (5, 2), "conv_kernel": (10, 3)}
 LM_HEAD, CLASSIFIER = {"lm_head.weight": HEAD}, {"classifier.weight": HEAD}
 MOE = LM_HEAD | {"experts.gate_up_proj": GATED_EXPERTS, "experts.down_proj": EXPERTS}
-MAMBA = {"A_log": VECTOR, "conv1d.weight": THIN, "dt_proj.weight": THIN}
+MAMBA = {"A_log": VECTOR, "conv1d.weight": THIN, "dt_proj.weight": THIN, "in_proj.weight": muon(2)}
+MAMBA2 = TINY | {"num_heads": 8, "head_dim": 8, "n_groups": 1, "state_size": 16}
+LATENT = GROUPED | {"first_k_dense_replace": 0, "qk_nope_head_dim": 16, "v_head_dim": 8, "qk_rope_head_dim": 8}
 XLNET = {"r_?_bias": VECTOR, "seg_embed": EMBEDDING}
 
 TRANSFORMERS = [
@@ -73,7 +75,11 @@ TRANSFORMERS = [
     ("MixtralForCausalLM", GROUPED, MOE),
     ("MixtralForCausalLM", GROUPED | {"num_local_experts": 4}, MOE | {"gate.weight": THIN}),
     ("Qwen3MoeForCausalLM", GROUPED, MOE),
-    ("DeepseekV3ForCausalLM", GROUPED | {"first_k_dense_replace": 0}, MOE),
+    (
+        "DeepseekV3ForCausalLM",
+        LATENT,
+        MOE | {"kv_a_proj_with_mqa.weight": muon((64, 1)), "kv_b_proj.weight": muon((2, 1), repeats=4)},
+    ),
     ("Llama4ForCausalLM", GROUPED, MOE | {"experts.gate_up_proj": muon(2, dim=1, batched=True)}),
     (
         "GptOssForCausalLM",
@@ -86,6 +92,13 @@ TRANSFORMERS = [
         LM_HEAD | {"Wqkv.weight": muon((16, 1, 1)), "router.layer.weight": THIN, "experts.mlp.??": muon(4)},
     ),
     ("MambaForCausalLM", TINY, MAMBA),
+    (
+        "MambaForCausalLM",
+        TINY | {"time_step_rank": 8},
+        MAMBA | {"dt_proj.weight": muon(), "x_proj.weight": muon((1, 2, 2))},
+    ),
+    ("Mamba2ForCausalLM", MAMBA2, LM_HEAD | {"conv1d.weight": THIN, "in_proj.weight": muon((8, 8, 2, 2, 1))}),
+    ("Mamba2ForCausalLM", MAMBA2 | {"num_heads": 4, "head_dim": 16}, LM_HEAD | {"conv1d.weight": THIN}),
     ("JambaForCausalLM", GROUPED, LM_HEAD | MAMBA),
     ("RwkvForCausalLM", TINY | {"num_hidden_layers": 2}, {"head.weight": HEAD}),
     ("RecurrentGemmaForCausalLM", GROUPED, {"conv_1d.weight": THIN, "*gate_weight": EXPERTS, "*gate_bias": VECTOR}),
@@ -170,8 +183,10 @@ PEFT = [
         ("Phi3ForCausalLM", GROUPED),
         "LoraConfig",
         {"r": 8, "target_modules": ["qkv_proj"], "modules_to_save": ["gate_up_proj", "embed_tokens", "lm_head"]},
-        {"gate_up_proj.modules_to_save.default.weight": muon(2), "lm_head.modules_to_save.default.weight": HEAD},
+        {"gate_up_proj.modules_to_save.default.weight": muon(2), "lm_head.modules_to_save.default.weight": HEAD}
+        | {"lora_B.default.weight": muon((2, 1, 1))},
     ),
+    (("GPT2LMHeadModel", GPT), "LoraConfig", {"r": 8}, {"lora_B.default.weight": muon(3)}),
     (LLAMA, "AdaLoraConfig", {"total_step": 10}, {}),
     (LLAMA, "LoHaConfig", {"target_modules": ["q_proj"]}, {}),
 ]
@@ -232,6 +247,15 @@ def test_peft(base, method, options, special):
         ("Phi3ForCausalLM", GROUPED, {"qkv_proj.weight": muon(8), "gate_up_proj.weight": muon(2)}),
         ("GPT2LMHeadModel", GPT, {"c_attn.weight": muon(12, dim=1)}),
         ("GPTNeoXForCausalLM", TINY, {"query_key_value.weight": muon(12)}),
+        (
+            "DeepseekV3ForCausalLM",
+            LATENT | {"first_k_dense_replace": 1},
+            {
+                "q_b_proj.weight": muon(4),
+                "kv_b_proj.weight": muon((2, 1) * 4),
+                "kv_a_proj_with_mqa.weight": muon((64, 1)),
+            },
+        ),
         ("BertModel", TINY, {"query.weight": muon(4), "key.weight": muon(4), "value.weight": muon(4)}),
         ("XLNetModel", {"n_layer": 1, "n_head": 16}, dict.fromkeys("qkv", muon(16, dim=1))),
     ],

@@ -1,13 +1,16 @@
 """A rule's options and moments are what its author wrote, or the rule is refused."""
 
+import math
 from dataclasses import dataclass, replace
 
 import pytest
 import torch
 from torch.nn import Parameter
-from twin import step_with
+from twin import parameter, step_with, through_a_file
 
+import fusedstep as fs
 from fusedstep import rules
+from fusedstep.compiler import passes
 
 
 def optimizer_for(rule, params, **options):
@@ -116,3 +119,110 @@ def test_a_kind_may_be_given_by_name():
     assert rules.Moment("v", "square").kind is rules.Kind.SQUARE
     with pytest.raises(ValueError, match="`kind` of the moment 'v'"):
         rules.Moment("v", "cube")
+
+
+def test_a_float_that_post_init_derives_is_a_run_time_value_too():
+    @dataclass(frozen=True)
+    class Derives(rules.Rule):
+        share: float = 0.25
+
+        def __post_init__(self):
+            object.__setattr__(self, "size", -math.log2(self.share))
+
+        def update(self, w, g, s, step):
+            return w - self.size * g
+
+    for share, expected in [(0.25, -1), (0.125, -2)]:
+        step_with(optimizer_for(Derives, [weight := Parameter(torch.ones(1))], share=share), [torch.ones(1)])
+        assert weight.item() == expected
+
+
+def test_moments_cannot_test_a_float():
+    @dataclass(frozen=True)
+    class Tests(rules.Rule):
+        beta: float = 0.9
+
+        def moments(self):
+            return (rules.Moment("m"),) if self.beta else ()
+
+    with pytest.raises(ValueError, match="moments tests a float option"):
+        optimizer_for(Tests, [parameter(1)])
+
+
+def test_a_mistake_for_one_shape_is_named_when_the_optimizer_is_made():
+    @dataclass(frozen=True)
+    class ForVectors(rules.Rule):
+        is_vector: bool = False
+
+        def for_shape(self, shape):
+            return replace(self, is_vector=len(shape) < 2)
+
+        def update(self, w, g, s, step):
+            return w - (g.sign() if self.is_vector else g)
+
+    with pytest.raises(AttributeError, match="has no 'sign'"):
+        optimizer_for(ForVectors, [parameter(2, 2), parameter(2)])
+
+
+def cycled(root):
+    """Whether ten steps under OneCycleLR, which changes the first beta at each, traced anything after the first."""
+
+    @dataclass(frozen=True)
+    class Paired(rules.Rule):
+        betas: tuple[float, float] = (0.9, 4)
+
+        def update(self, w, g, s, step):
+            return w - self.betas[0] * root(self.betas[1]) * g
+
+    weight, traces, expected = Parameter(torch.zeros(1)), [], 0
+    optimizer = optimizer_for(Paired, [weight], backend="torch")
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=100)
+    for _ in range(10):
+        expected -= 2 * optimizer.param_groups[0]["betas"][0]
+        step_with(optimizer, [torch.ones(1)])
+        scheduler.step()
+        traces.append(passes.update.cache_info().misses)
+    assert weight.item() == pytest.approx(expected)
+    return traces[-1] > traces[0]
+
+
+def test_a_tuple_of_floats_changes_at_no_cost():
+    assert not cycled(rules.sqrt)
+
+
+def test_a_rule_that_needs_a_tuples_numbers_still_gets_them_and_warns_of_the_cost():
+    with pytest.warns(UserWarning, match="new kernels for each value of betas"):
+        assert cycled(math.sqrt)
+
+
+def test_an_option_that_is_a_function_stays_out_of_checkpoints():
+    @dataclass(frozen=True)
+    class Applies(rules.Rule):
+        function: object = torch.neg
+
+        def update(self, w, g, s, step):
+            return w + rules.matrix(self.function, g)
+
+    weight = Parameter(torch.zeros(2, 2))
+    first, second = (optimizer_for(Applies, [weight], function=lambda x: 3 * x) for _ in range(2))
+    step_with(first, [torch.ones(2, 2)])
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert step_with(second, [torch.ones(2, 2)]).step == 2 and weight.mean() == 6
+
+
+@pytest.mark.parametrize("state_format", ["fp32", "int8"])
+def test_prodigys_slice_goes_by_index_in_any_layout(state_format, backend, device):
+    start, sums = torch.randn(32, 16, 3, 3).to(device), []
+    gradient = (torch.arange(start.numel()).view_as(start) % 11 == 0).float().to(device)
+    for layout in (torch.contiguous_format, torch.channels_last):
+        weight = Parameter(start.clone(memory_format=layout))
+        optimizer = fs.Prodigy([weight], slice_p=11, d0=0.5, state_format=state_format, backend=backend)
+        step_with(optimizer, [gradient.contiguous(memory_format=layout)])
+        sums.append(optimizer.param_groups[0]["d_denom"])
+    assert sums == [0.5 * gradient.sum().item()] * 2
+
+
+@pytest.mark.parametrize("key", ["d_coef", "growth_rate"])
+def test_prodigy_warns_of_a_shared_option_in_a_later_group(key):
+    with pytest.warns(UserWarning, match=f"{key} has no effect in a later group"):
+        fs.Prodigy([{"params": [parameter(1)]}, {"params": [parameter(1)], key: 2.0}])

@@ -117,5 +117,5 @@ def is_addressable(program: Program, operand: Operand, gradient: torch.Tensor, i
         return False
     if all(t.is_contiguous() for t in tensors):
         return True
-    in_any_order = not (program.has_rows or is_sparse)
+    in_any_order = not (program.has_rows or is_sparse or program.uses("index"))
     return in_any_order and is_dense(gradient) and all(same_order(gradient, t) for t in tensors)

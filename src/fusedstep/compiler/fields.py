@@ -100,6 +100,9 @@ RESULT_COLUMNS = (
 STATS_COLUMNS = ("weight_squares", "unseen_squares", "change_squares")
 """These join the result under `stats=True`."""
 
+REPORTED = "reported"
+"""So does a column "reported.<name>" for each number that a rule gives to `step.report`."""
+
 MEASURES = (
     "peak",
     "squares",

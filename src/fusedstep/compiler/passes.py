@@ -13,6 +13,7 @@ from functools import cache
 
 import torch
 
+from fusedstep.compiler.fields import REPORTED
 from fusedstep.compiler.formats import floats, noise, sum_formats
 from fusedstep.compiler.formats.moments import Float, MomentFormat
 from fusedstep.compiler.formats.weights import WEIGHT, WeightFormat
@@ -29,6 +30,7 @@ from fusedstep.compiler.values import (
     clamp,
     column,
     exp,
+    lift,
     like,
     log,
     masked,
@@ -159,6 +161,8 @@ def update(recipe: Recipe) -> list[Round]:
             trace.write_column(f"new.{each.key}", getattr(state, each.key))
         elif each.per != "element":
             trace.store_line(each.key, getattr(state, each.key))
+    for name, value in step.reported.items():
+        trace.write_column(f"{REPORTED}.{name}", value)
     if recipe.averages:
         dtype = floats.arithmetic(recipe.weights.dtype)
         average = floats.load(trace, AVERAGE, dtype)
@@ -243,13 +247,15 @@ class Needs:
     all_tensors: bool  # so it cannot run before all gradients exist
     matrices: bool  # or lines
     lines: bool  # it has numbers by row or by column
-    results: tuple[Value, ...] = dataclasses.field(compare=False, repr=False)  # the new weight and moments
+    counts_elements: bool  # so they must be walked in the order of their indices
+    reports: tuple[str, ...]  # the names of its numbers for the report
+    results: tuple[Value, ...] = dataclasses.field(compare=False, repr=False)  # the new weight, moments and reports
 
 
 def retrace(rule: Rule) -> None:
     """Forgets all traces if this static rule no longer computes what it did, as after a global of it has changed."""
-    known, now = needs(rule).results, needs.__wrapped__(rule).results
-    if list(map(id, known)) != list(map(id, now)):  # equal expressions are one object
+    known, now = needs(rule), needs.__wrapped__(rule)
+    if known != now or [*map(id, known.results)] != [*map(id, now.results)]:  # equal expressions are one object
         for traces in (needs, update, outline, predict):
             traces.cache_clear()
 
@@ -264,6 +270,7 @@ def needs(rule: Rule) -> Needs:
     state = _load_state(trace, rule, formats, w, step.count)
     predicts = symbolic(rule).direction(state, step) is not None
     results = (_new_weight(rule, w, g, state, step), *vars(state).values())
+    results += tuple(lift(value, "f64", Level.TENSOR) for value in step.reported.values())
     nodes = ordered(results)
     for moment in moments:
         if moment.per == "optimizer":
@@ -283,7 +290,16 @@ def needs(rule: Rule) -> Needs:
     counts_rows = rule.sparse and any(value is step.t for value in nodes)
     predicts &= not (matrices or all_tensors)
     return Needs(
-        squares, counts_rows, predicts, matrices or not ops.isdisjoint(CUTS), all_tensors, matrices, lines, results
+        squares=squares,
+        counts_rows=counts_rows,
+        predicts=predicts,
+        whole_tensor=matrices or not ops.isdisjoint(CUTS),
+        all_tensors=all_tensors,
+        matrices=matrices,
+        lines=lines,
+        counts_elements="index" in ops,
+        reports=tuple(step.reported),
+        results=results,
     )
 
 

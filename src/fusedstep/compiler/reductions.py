@@ -6,54 +6,72 @@ from collections.abc import Callable
 
 import torch
 
-from fusedstep.compiler.values import Level, Number, Value, cast, column, element_index, lift, node, sqrt, where
+from fusedstep.compiler.values import (
+    Level,
+    Number,
+    Value,
+    cast,
+    column,
+    element_index,
+    lift,
+    node,
+    operation,
+    sqrt,
+    where,
+)
 
 MatrixFunction = Callable[[torch.Tensor], torch.Tensor]
 
 
-def _elements(x: Number, operation: str) -> Value:
+def _elements(x: Number, name: str) -> Value:
     if not isinstance(x, Value) or x.level <= Level.COUNTED_ROW:
-        raise TypeError(f"{operation}() takes a value that differs from element to element, not a tensor's one number")
+        raise TypeError(f"{name}() takes a value that differs from element to element, not a tensor's one number")
     x = where(x, 1, 0) if x.type == "bool" else x
     return lift(x, x.type, Level.ELEMENT)
 
 
+@operation
 def total(x: Value) -> Value:
     """The sum over the whole tensor."""
     return node("total", (_elements(x, "total"),), "f64", Level.TENSOR, "sum")
 
 
+@operation
 def mean(x: Value) -> Value:
     """The mean over the whole tensor."""
     return total(_elements(x, "mean")) / column("size")
 
 
+@operation
 def norm(x: Value) -> Value:
     """The L2 norm over the whole tensor."""
     return sqrt(node("total", (_elements(x, "norm"),), "f64", Level.TENSOR, "squares"))
 
 
+@operation
 def row_mean(x: Value) -> Value:
     """The mean of each row of each matrix."""
     return _line_mean(x, Level.ROW, "row_mean")
 
 
+@operation
 def column_mean(x: Value) -> Value:
     """The mean of each column of each matrix. Of a number for each row, that is one number for the matrix."""
     return _line_mean(x, Level.COLUMN, "column_mean")
 
 
-def _line_mean(x: Value, level: Level, operation: str) -> Value:
+def _line_mean(x: Value, level: Level, name: str) -> Value:
     if isinstance(x, Value) and x.level.is_line and x.level is not Level.OUTER:
         x = where(x, 1, 0) if x.type == "bool" else x
         return x if x.level in (level, Level.MATRIX) else node("line_mean", (x,), x.type, Level.MATRIX)
     # Divided first, so that the sum of a line cannot overflow.
     longest = where(column("rows") > column("columns"), column("rows"), column("columns"))
-    share = _elements(x, operation) / longest
+    share = _elements(x, name) / longest
     sums = node("line_sum", (share,), share.type, level)
     return sums * (longest / column("columns" if level is Level.ROW else "rows"))
 
 
+@operation
 def matrix(function: MatrixFunction, x: Value) -> Value:
     """`function` of whole matrices. It takes a tensor [matrices, rows, columns], and returns one of that shape."""
     if not callable(function):
@@ -62,6 +80,7 @@ def matrix(function: MatrixFunction, x: Value) -> Value:
     return node("matrix", (x,), x.type, Level.ELEMENT, function)
 
 
+@operation
 def sum_over_tensors(name: str, x: Number) -> Value:
     """The sum of a number that each tensor has, over all that this step updates, in all groups and on all ranks."""
     if isinstance(x, Value) and not x.level.is_scalar:
@@ -69,7 +88,8 @@ def sum_over_tensors(name: str, x: Number) -> Value:
     return node("over_tensors", (lift(x, "f64", Level.TENSOR),), "f64", Level.STEP, name)
 
 
+@operation
 def every(n: int) -> Value:
-    """True at every `n`-th element of the tensor, from its first, in the order of memory."""
+    """True at every `n`-th element of the tensor, from its first, in the order of its indices."""
     position = (element_index() & 0x7FFFFFFF) % n + column("first_element") % n
     return cast(position % n, "f32") == 0

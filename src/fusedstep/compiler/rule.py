@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -13,6 +14,7 @@ from fusedstep.util import checks
 
 LEVELS = {"element": Level.ELEMENT, "row": Level.ROW, "column": Level.COLUMN}
 LEVELS |= {"tensor": Level.TENSOR, "optimizer": Level.TENSOR}
+_OUR_STATS = ("grad_norm", "weight_norm", "update_norm", "lr", "extras", "optimizers")  # sections of `metrics()`
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,15 @@ class Step:
     size: Value = column("size")  # noqa: RUF009 (the elements of the whole tensor, on all ranks)
     rows: Value = column("rows")  # noqa: RUF009 (of each of its matrices)
     columns: Value = column("columns")  # noqa: RUF009
+    reported: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+
+    def report(self, name: str, value: Number) -> None:
+        """Shows one number for this tensor, such as a trust ratio, in `report.tensors` under `stats=True`."""
+        if not (isinstance(name, str) and name.isidentifier()) or name.startswith("_") or name in _OUR_STATS:
+            raise ValueError(f"{name!r} cannot be the name of a reported number: it is taken, or is no identifier")
+        if isinstance(value, Value) and not value.level.is_scalar:
+            raise TypeError(f"report({name!r}) takes one number for the tensor: reduce it first, as with mean()")
+        self.reported[name] = value
 
 
 @dataclass(frozen=True)
@@ -117,28 +128,57 @@ class Rule:
         return 1.0
 
 
+class RunTimeTuple(tuple[Any, ...]):
+    """A field whose items are run-time values, as a float is. It equals no plain tuple, whose items are static."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is RunTimeTuple and super().__eq__(other)
+
+    __hash__ = tuple.__hash__
+
+
 def inputs(rule: Rule) -> dict[str, float]:
     """The run-time values, by the column that `symbolic` reads each from."""
-    return {f"rule.{name}": value for name, value in _values(rule).items()}
+    found: dict[str, float] = {}
+    _stand_ins(rule, found.setdefault)
+    return found
 
 
 def static(rule: Rule) -> Rule:
     """The rule without its run-time values: equal for all rules that share a kernel."""
-    return _with(rule, dict.fromkeys(_values(rule), 0.0))
+    return with_values(rule, lambda name, value: 0.0)
 
 
 def symbolic(rule: Rule) -> Rule:
-    return _with(rule, {name: column(f"rule.{name}") for name in _values(rule)})
+    return with_values(rule, lambda name, value: column(name))
 
 
-def _with(rule: Rule, stand_ins: dict[str, Any]) -> Rule:
-    """A `__post_init__` that only checks the options must not see these. One that derives attributes from them must."""
-    if len(vars(rule)) > len(dataclasses.fields(rule)):
-        return dataclasses.replace(rule, **stand_ins)
+def with_values(rule: Rule, stand_in: Callable[[str, float], Any]) -> Rule:
+    """The rule with a stand-in for each run-time value, made from its column's name and the value.
+
+    A `__post_init__` that checks the options must not see stand-ins. It must if it derives more than floats from them.
+    """
+    stand_ins, fields = _stand_ins(rule, stand_in), rule.__dataclass_fields__
+    if derived := vars(rule).keys() - fields.keys() - stand_ins.keys():
+        given = {name: value for name, value in stand_ins.items() if name in fields and fields[name].init}
+        try:
+            return dataclasses.replace(rule, **given)
+        except (ArithmeticError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"{type(rule).__name__}.__post_init__ derives {min(derived)!r}, which is no float, so it also runs "
+                f"with zeros and with symbols for the float options. That failed: {error}"
+            ) from error
     twin = copy.copy(rule)
     vars(twin).update(stand_ins)
     return twin
 
 
-def _values(rule: Rule) -> dict[str, float]:
-    return {name: value for name, value in vars(rule).items() if isinstance(value, float)}
+def _stand_ins(rule: Rule, stand_in: Callable[[str, float], Any]) -> dict[str, Any]:
+    found = {}
+    for name, value in vars(rule).items():
+        if isinstance(value, float):
+            found[name] = stand_in(f"rule.{name}", value)
+        elif type(value) is RunTimeTuple:
+            items = tuple(stand_in(f"rule.{name}.{k}", item) for k, item in enumerate(value))
+            found[name] = RunTimeTuple(items) if isinstance(items[0], float) else items
+    return found

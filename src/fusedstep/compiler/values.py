@@ -9,7 +9,8 @@ import numbers
 import operator
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, ParamSpec, TypeAlias
 
 Type: TypeAlias = Literal["f64", "f32", "i64", "i32", "bool"]
 Number: TypeAlias = "Value | float"
@@ -19,6 +20,10 @@ BLOCK = 64
 
 _WIDTHS = {"i32": 32, "i64": 64}
 _USE_OURS = "use operators, and the functions of fusedstep.rules"
+_P = ParamSpec("_P")
+
+on_tensors: ContextVar[object] = ContextVar("on_tensors", default=None)
+"""While a rule runs on plain tensors: an object with a method for each `operation`."""
 
 
 class Level(enum.IntEnum):
@@ -289,6 +294,17 @@ def like(model: Value, x: Number) -> Value:
     return lift(x, _type(model), model.level)
 
 
+def operation(function: Callable[_P, Value]) -> Callable[_P, Value]:
+    """Marks a function of the public language. rules/custom/eager.py has its twin for plain tensors."""
+
+    @functools.wraps(function)
+    def either(*args: _P.args, **keywords: _P.kwargs) -> Value:
+        return getattr(on_tensors.get(), function.__name__, function)(*args, **keywords)
+
+    return either
+
+
+@operation
 def where(condition: Value | bool, yes: Number, no: Number) -> Value:
     """`yes` where `condition` holds, and `no` elsewhere. Both are computed."""
     level = _level(condition, yes, no)
@@ -300,47 +316,76 @@ def where(condition: Value | bool, yes: Number, no: Number) -> Value:
     return node("where", (_condition(condition, level), lift(yes, type, level), lift(no, type, level)), type, level)
 
 
+@operation
 def maximum(a: Number, b: Number) -> Value:
     """The larger of two; `b` where either is NaN."""
     return where(apply("lt", b, a, result="bool"), a, b)
 
 
+@operation
 def minimum(a: Number, b: Number) -> Value:
     """The smaller of two; `b` where either is NaN."""
     return where(apply("lt", a, b, result="bool"), a, b)
 
 
+@operation
 def clamp(x: Number, low: Number, high: Number) -> Value:
     return minimum(maximum(x, low), high)
 
 
+@operation
 def lerp(a: Number, b: Number, share: Number) -> Value:
     """`a` at a share of 0, and `b` at 1."""
     return apply("mul", share, b) + (1 - share) * a
 
 
+@operation
 def sign(x: Value) -> Value:
     return where(x > 0, 1, where(x < 0, -1, 0))
 
 
+@operation
 def sqrt(x: Number) -> Value:
     return apply("sqrt", x)
 
 
+@operation
 def exp(x: Number) -> Value:
     return apply("exp", x)
 
 
+@operation
 def log(x: Number) -> Value:
     return apply("log", x)
 
 
+@operation
 def cos(x: Number) -> Value:
     return apply("cos", x)
 
 
+@operation
 def floor(x: Number) -> Value:
     return apply("floor", x)
+
+
+@operation
+def atan2(y: Number, x: Number) -> Value:
+    """The angle of the point (x, y), from −π to π. It is 0 at the origin, and a zero counts as positive."""
+    height, width = apply("abs", y), apply("abs", x)
+    is_steep = height > width
+    slope = apply("div", where(is_steep, width, height), where(is_steep, height, width))
+    slope = where(height == width, where(width == 0, 0, 1), slope)
+    # Turning by an eighth brings the slope within tan(π/8) of 0, where Taylor's series soon reaches full precision.
+    is_turned = slope > math.tan(math.pi / 8)
+    slope = where(is_turned, (slope - 1) / (slope + 1), slope)
+    series: Number = 0.0
+    for k in reversed(range(9 if slope.type == "f32" else 20)):
+        series = (-1) ** k / (2 * k + 1) + slope * slope * series
+    angle = slope * series + where(is_turned, math.pi / 4, 0)
+    angle = where(is_steep, math.pi / 2 - angle, angle)
+    angle = where(apply("lt", x, 0, result="bool"), math.pi - angle, angle)
+    return where(apply("lt", y, 0, result="bool"), -angle, angle)
 
 
 def power(x: Number, y: Number) -> Value:

@@ -59,3 +59,12 @@ def _find(
 def sums_over_tensors(outlines: Collection[Outline]) -> tuple[str, ...]:
     """The singles that take the rules' sums over all tensors."""
     return tuple(sorted({f"sum.{name}" for outline in outlines for each in outline.rounds for name in each.joins}))
+
+
+def reported(outlines: Collection[Outline]) -> dict[str, list[int]]:
+    """The numbers that the rules report, each with the parameters that have it."""
+    found: dict[str, list[int]] = {}
+    for outline in outlines:
+        for name in outline.needs.reports:
+            found.setdefault(name, []).extend(outline.indices)
+    return found

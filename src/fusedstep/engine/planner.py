@@ -140,7 +140,7 @@ class Planner:
         column.fill(0)
         column[chosen.indices] = 1
         backends = self.recorder.backends_of(chosen.indices)
-        self.context = StepContext.of(self._store, self._settings, self._groups, backends)
+        self.context = StepContext.of(self._store, self._settings, self._groups, backends, self.recorder.reported)
         self._chosen = chosen
 
     def _write_options(self, options: list[GroupOptions]) -> None:
@@ -152,7 +152,7 @@ class Planner:
         if any(type(each.rule).for_shape is not rule.Rule.for_shape for each in options):
             self._write_by_shape(options)
         self._options = options
-        self.context = StepContext.of(self._store, self._settings, self._groups, self.context.backends)
+        self.context = self.context._replace(options=options)
 
     def _write_by_shape(self, options: list[GroupOptions]) -> None:
         """A rule may have other run-time values for a tensor of some shape."""

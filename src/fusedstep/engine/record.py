@@ -92,6 +92,8 @@ class Recorder:
         options = dict.fromkeys(name for each in rules for name in rule.inputs(each))
         input_columns = [*fields.INPUT_COLUMNS, *options, *(f"old.{key}" for key in self._shared_keys)]
         result_columns = [*fields.RESULT_COLUMNS, *(fields.STATS_COLUMNS if self._settings.stats else ())]
+        self.reported = outlines.reported(self._outlines) if self._settings.stats else {}
+        result_columns += [f"{fields.REPORTED}.{name}" for name in self.reported]
         inputs = FieldBuffer(fields.Inputs._fields, input_columns, self._count, device)
         result = FieldBuffer(fields.Verdict._fields, result_columns, self._count, device)
         self.buffers = Buffers(inputs, result, self._count)

@@ -39,10 +39,18 @@ class StepContext(NamedTuple):
     options: list[GroupOptions]
     model: AttachedModel | None
     backends: frozenset[str]  # that ran
+    reported: Mapping[str, Sequence[int]]  # the rules' own columns of the result, each with its parameters
 
     @classmethod
-    def of(cls, store: Store, settings: Settings, groups: Groups, backends: frozenset[str]) -> StepContext:
-        return cls(weakref.ref(store), settings, groups.param_list, groups.options, groups.model, backends)
+    def of(
+        cls,
+        store: Store,
+        settings: Settings,
+        groups: Groups,
+        backends: frozenset[str],
+        reported: Mapping[str, Sequence[int]] = {},
+    ) -> StepContext:
+        return cls(weakref.ref(store), settings, groups.param_list, groups.options, groups.model, backends, reported)
 
 
 def first_reason(reasons: Collection[Reason | None]) -> Reason | None:
@@ -84,7 +92,8 @@ class Result:
 
     def column(self, name: str) -> np.ndarray:
         count = len(self.context.param_list.params)
-        return np.frombuffer(self._read(), count=count, offset=_SINGLES.size + 8 * count * _COLUMNS.index(name))
+        position = (*_COLUMNS, *(f"{fields.REPORTED}.{own}" for own in self.context.reported)).index(name)
+        return np.frombuffer(self._read(), count=count, offset=_SINGLES.size + 8 * count * position)
 
     def _read(self) -> bytes:
         return self._numbers if isinstance(self._numbers, bytes) else self._numbers.read()
@@ -220,7 +229,12 @@ class Result:
         seen, unseen, change = map(self.column, fields.STATS_COLUMNS)
         norms = self.column("norm"), np.sqrt(seen + unseen), np.sqrt(change)
         rows = zip(self.context.param_list.names, *(column.tolist() for column in norms), strict=True)
-        return {name: TensorStats(*row) for name, *row in rows if not row[0] < 0}
+        stats = {name: TensorStats(*row) for name, *row in rows if not row[0] < 0}
+        for own, indices in self.context.reported.items():
+            goes, values = self.column("go"), self.column(f"{fields.REPORTED}.{own}").tolist()
+            for index in filter(goes.__getitem__, indices):
+                vars(stats[self.context.param_list.names[index]])[own] = values[index]
+        return stats
 
 
 class BucketedResult(Result):
@@ -230,7 +244,8 @@ class BucketedResult(Result):
         self, context: StepContext, record: Progress, inputs: Inputs, rates: list[float], buckets: Sequence[Result]
     ) -> None:
         backends = frozenset[str]().union(*(bucket.context.backends for bucket in buckets))
-        self.context = context._replace(backends=backends)
+        reported = buckets[0].context.reported if buckets else {}
+        self.context = context._replace(backends=backends, reported=reported)
         self._record = record
         self._inputs = inputs
         self._rates = rates

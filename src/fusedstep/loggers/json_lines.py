@@ -28,6 +28,7 @@ class JsonLines:
 
     def __call__(self, report: StepReport) -> None:
         record = _fields(report, _FIELDS + _SHARED_FIELDS) | {"steps_per_second": steps_per_second(report)}
+        record["tensors"] = {name: vars(stats) for name, stats in report.tensors.items()}  # with the rule's own numbers
         if report.cause:
             record |= _fields(report, ("suspects", "cause"))
         if report.dropped:

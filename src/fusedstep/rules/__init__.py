@@ -3,12 +3,14 @@
 docs/rules.md teaches it.
 """
 
+from fusedstep.compiler.draws import rand_like, randn_like
 from fusedstep.compiler.formats.moments import Kind
 from fusedstep.compiler.reductions import column_mean, every, matrix, mean, norm, row_mean, sum_over_tensors, total
 from fusedstep.compiler.rule import Moment, Rule, State, Step
 from fusedstep.compiler.values import (
     Number,
     Value,
+    atan2,
     clamp,
     cos,
     exp,
@@ -22,17 +24,22 @@ from fusedstep.compiler.values import (
     where,
 )
 from fusedstep.rules.custom.checking import check
+from fusedstep.rules.custom.eager import Eager
 from fusedstep.rules.custom.rule_optimizer import RuleOptimizer
+from fusedstep.rules.newton_schulz import NewtonSchulz
 
 __all__ = [
+    "Eager",
     "Kind",
     "Moment",
+    "NewtonSchulz",
     "Number",
     "Rule",
     "RuleOptimizer",
     "State",
     "Step",
     "Value",
+    "atan2",
     "check",
     "clamp",
     "column_mean",
@@ -47,6 +54,8 @@ __all__ = [
     "mean",
     "minimum",
     "norm",
+    "rand_like",
+    "randn_like",
     "row_mean",
     "sign",
     "sqrt",

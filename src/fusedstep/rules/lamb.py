@@ -64,6 +64,7 @@ class LambRule(Rule):
         if not self.adapts:
             return w - step.lr * u
         trust = where((norm(w) > 0) & (norm(u) > 0), norm(w) / norm(u), 1)
+        step.report("trust_ratio", trust)
         return w - step.lr * (minimum(trust, 1) if self.trust_clip else trust) * u
 
 

@@ -34,6 +34,7 @@ class LarsRule(Rule):
         if self.adapts:
             trust = self.trust_coeff * norm(w) / (step.grad_norm + self.weight_decay * norm(w) + self.eps)
             trust = where((norm(w) > 0) & (step.grad_norm > 0), trust, 1)
+            step.report("trust_ratio", trust)
             g = (minimum(trust / step.lr, 1) if self.trust_clip else trust) * (g + self.weight_decay * w)
         sgd = SGDRule(
             momentum=self.momentum,

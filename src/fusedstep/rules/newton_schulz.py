@@ -24,11 +24,14 @@ _SYMMETRIC_FROM = 256  # rows: below this, a CPU gains nothing by leaving out ha
 
 @dataclass(frozen=True)
 class NewtonSchulz:
-    """Each pass sends a singular value σ to aσ + bσ³ + cσ⁵."""
+    """Each pass sends a singular value σ to aσ + bσ³ + cσ⁵. The defaults are Muon's five passes.
 
-    table: tuple[Coefficients, ...]
-    eps: float
-    dtype: torch.dtype | None  # None: fp16 on a GPU, and elsewhere that of the input
+    Call it on a tensor [matrices, rows, columns], or in a rule as `matrix(NewtonSchulz(), x)`.
+    """
+
+    table: tuple[Coefficients, ...] = ((3.4445, -4.775, 2.0315),) * 5
+    eps: float = 1e-7  # the floor of the norm by which a matrix is divided first
+    dtype: torch.dtype | None = None  # None: fp16 on a GPU, and elsewhere that of the input
 
     never_raises: ClassVar[bool] = True  # so buckets can take turns with their scratch memory
 

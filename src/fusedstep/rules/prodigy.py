@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +49,8 @@ class ProdigyRule(Rule):
 
     def moments(self) -> tuple[Moment, ...]:
         own = Moment("exp_avg_sq", Kind.SQUARE), Moment("s"), Moment("p0", initial="weight", exact=True)
-        shared = (Moment(key, per="optimizer") for key in ("d", "d_max", "d_numerator", "d_denom", "d_hat", "k"))
+        starts = {"d": self.d0, "d_max": self.d0, "d_numerator": 0.0, "d_denom": 0.0, "d_hat": self.d0, "k": 0.0}
+        shared = (Moment(key, initial=start, per="optimizer") for key, start in starts.items())
         return (*own, *shared) if self.beta1 is None else (Moment("exp_avg"), *own, *shared)
 
     def update(self, w: Value, g: Value, s: State, step: Step) -> Value:
@@ -108,7 +110,7 @@ class Prodigy(Optimizer):
         use_bias_correction: Multiplies γ by Adam's bias correction.
         safeguard_warmup: Uses d in place of γ in s, so that a warm-up does not inflate the estimate.
         d0: The first estimate.
-        d_coef: A factor on the estimate, which is the option to tune.
+        d_coef: A factor on the estimate, which is the option to tune. All groups share it and `growth_rate`.
         growth_rate: The largest factor by which d may grow in one update.
         fsdp_in_use: Accepted as in the original, and ignored: sharded parameters are recognised.
         slice_p: Sums over every `slice_p`-th element only. This saves no memory, which `state_format` does.
@@ -152,6 +154,14 @@ class Prodigy(Optimizer):
         own = own_arguments(locals())
         estimate = {"d": d0, "d_max": d0, "d_hat": d0, "d_numerator": 0.0, "d_denom": 0.0, "k": 0}
         super().__init__(params, own | estimate, **keywords)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        first, last = self.param_groups[0], self.param_groups[-1]
+        for key in ("d_coef", "growth_rate"):
+            if last[key] != first[key]:
+                message = f"{key} has no effect in a later group, as all groups share the first one's estimate d"
+                warnings.warn(f"{message}: give the group an lr of its own", stacklevel=2)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:

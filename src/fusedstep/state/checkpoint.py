@@ -66,13 +66,19 @@ def save(owner: Owner) -> dict[str, Any]:
             if entry:
                 entry = state[indices[id(param)]] = exported(dict(entry), param, averages)
             keys.append(" ".join(key for key in _held(entry) if not (key == AVERAGE and is_users_average)))
-        packed = {key: _plain(value) for key, value in group.items() if key not in ignored}
+        left_out = ignored | _functions(owner, group)
+        packed = {key: _plain(value) for key, value in group.items() if key not in left_out}
         packed[progress.KEY] = record | {"rule": _rule_name(owner.options(group).rule), "keys": keys}
         groups.append(packed | {"params": [indices[id(param)] for param in group["params"]]})
     if groups and owner.settings.ema_buffers is not None:
         groups[0][progress.KEY][buffer_averages.KEY] = owner.store.buffers.save(owner.settings)
     state |= {key: value for key, value in live.items() if not isinstance(key, torch.Tensor)}
     return {"state": state, "param_groups": groups}
+
+
+def _functions(owner: Owner, group: Mapping[str, Any]) -> set[str]:
+    """A rule's options that are functions. Like a schedule they are code, which `torch.load` would refuse."""
+    return {key for key in owner.defaults if callable(group.get(key))}
 
 
 def _plain(value: Any, depth: int = 8) -> Any:
@@ -264,7 +270,8 @@ def _merge(owner: Owner, live: dict[str, Any], saved: Mapping[str, Any]) -> dict
     if progress.KEY in saved:
         saved = {key: value for key, value in owner.implied.items() if key in live} | dict(saved)
     untouched = {"params", "param_names", *owner.kept}
-    if progress.KEY in saved and (missing := owner.defaults.keys() - saved.keys() - {*untouched, *CAUTIONS}):
+    optional = {*untouched, *CAUTIONS, *_functions(owner, live)}
+    if progress.KEY in saved and (missing := owner.defaults.keys() - saved.keys() - optional):
         raise ValueError(f"a group of the checkpoint lacks {', '.join(sorted(missing))}: is it another optimizer's?")
     for key, value in saved.items():
         if value is None and live.get(key) is True and key not in ("foreach", "fused"):

@@ -52,7 +52,8 @@ class Layout:
         counts_rows = by_row and (has_counts or passes.needs(rule).counts_rows)
         cells = passes.cell_keys(rule)
         signed = tuple(moment.key for moment in rule.moments() if moment.key in cells and moment.kind is Kind.SIGNED)
-        has_blocks = Int8 in map(type, moments) and not (by_row or passes.needs(rule).matrices)
+        needs = passes.needs(rule)
+        has_blocks = Int8 in map(type, moments) and not (by_row or needs.matrices or needs.counts_elements)
         rest = _lines(rule, param), signed, has_blocks and _is_channels_last(param)
         return cls(format, moments, (COUNT, *cells), averages, by_row, counts_rows, *rest)
 

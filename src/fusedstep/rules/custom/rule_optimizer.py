@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import math
 import numbers
+import re
 import typing
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from inspect import Parameter
 from typing import Any, ClassVar
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats.weights import MASTER_ARRAYS, WEIGHT
 from fusedstep.compiler.programs import GRADIENT
-from fusedstep.compiler.rule import Rule, static
+from fusedstep.compiler.rule import Rule, RunTimeTuple, static
+from fusedstep.compiler.values import ordered
 from fusedstep.optimizer import Optimizer, engine_of, own_arguments
 from fusedstep.options import GROUP_KEYS, OPTIONS, Group, Scope, show_keywords
 from fusedstep.state import progress
@@ -25,6 +30,7 @@ from fusedstep.util import checks, signatures
 
 _OUR_STATE = {WEIGHT, GRADIENT, passes.COUNT, passes.ROW_COUNTS, passes.AVERAGE, *MASTER_ARRAYS}
 _KEYWORDS = Parameter("keywords", Parameter.VAR_KEYWORD)
+_MOST_VARIANTS = 8  # of a static tuple, before a warning
 
 
 class RuleOptimizer(Optimizer):
@@ -52,11 +58,13 @@ class RuleOptimizer(Optimizer):
 
     _class: ClassVar[type[Rule]]
     _arguments: ClassVar[list[Parameter]]  # of the constructor, without the keywords of every optimizer
+    _static_tuples: ClassVar[set[object]]
 
     def __init_subclass__(cls, rule: type[Rule] | None = None, lr: float = 1e-3, spec: str | None = None) -> None:
         if rule is not None:
             _check_class(rule)
             cls._class = rule
+            cls._static_tuples = set()
             cls._arguments = _arguments(rule, lr)
             cls._rule_fields = [field.name for field in dataclasses.fields(rule)]
             cls.__doc__ = _docstring(cls.__doc__, rule)
@@ -78,8 +86,15 @@ class RuleOptimizer(Optimizer):
         bound = inspect.Signature([*self._arguments, _KEYWORDS]).bind(params, *args, **keywords)
         bound.apply_defaults()
         super().__init__(params, own_arguments(bound.arguments), **bound.arguments["keywords"])
-        for rule in {static(self._rule(Group(group, engine_of(self).settings))) for group in self.param_groups}:
+        for rule in {static(rule) for group in self.param_groups for rule in self._rules_of(group)}:
             passes.retrace(rule)
+
+    def _rules_of(self, group: dict[str, Any]) -> Iterator[Rule]:
+        """The group's, and that for each of its shapes. A shape that does not suit is refused at its first gradient."""
+        yield (rule := self._rule(Group(group, engine_of(self).settings)))
+        for shape in {tuple(param.shape) for param in group["params"] if not (is_lazy(param) or param.is_nested)}:
+            with contextlib.suppress(ValueError):
+                yield rule.for_shape(shape)
 
     @classmethod
     def _rule(cls, group: Group) -> Rule:
@@ -88,8 +103,47 @@ class RuleOptimizer(Optimizer):
         for key in keys:
             if key in _OUR_STATE or keys.count(key) > 1 or not key.isidentifier():
                 raise ValueError(f"{key!r} cannot be the key of a moment: it is taken, or is no identifier")
+        rule = _with_run_time_tuples(rule, cls._static_tuples)
+        if not _has_static_moments(rule):
+            raise ValueError(
+                f"{cls._class.__name__}.moments tests a float option, which may change at any step: "
+                "annotate it as `float | None` and test for None, or add an option that is a bool"
+            )
         passes.needs(static(rule))  # which traces it, so that a mistake shows where the optimizer is made
         return rule
+
+
+def _has_static_moments(rule: Rule) -> bool:
+    return [moment.key for moment in rule.moments()] == [moment.key for moment in static(rule).moments()]
+
+
+def _with_run_time_tuples(rule: Rule, seen: set[object]) -> Rule:
+    """Tuples of floats, such as betas, become run-time values, unless the rule needs their numbers while it is traced.
+
+    A matrix function may hold them unseen, so a rule with one keeps them static too. `seen` has such static values.
+    """
+    tuples = {
+        name: value for name, value in vars(rule).items() if name in rule.__dataclass_fields__ and _is_floats(value)
+    }
+    if not tuples:
+        return rule
+    with contextlib.suppress(Exception):  # if the rule fails either way, the caller will find out
+        twin = dataclasses.replace(rule, **{name: RunTimeTuple(value) for name, value in tuples.items()})
+        if _has_static_moments(twin) and all(x.op != "matrix" for x in ordered(passes.needs(static(twin)).results)):
+            return twin
+    if len(seen) < _MOST_VARIANTS:
+        seen.add(tuple(tuples.values()))
+        if len(seen) == _MOST_VARIANTS:
+            warnings.warn(
+                f"{type(rule).__name__} compiles new kernels for each value of {' and '.join(tuples)}, as it tests "
+                "those numbers or has a matrix function: give each number that changes a float field of its own",
+                stacklevel=2,
+            )
+    return rule
+
+
+def _is_floats(value: object) -> bool:
+    return type(value) is tuple and bool(value) and all(isinstance(item, float) for item in value)
 
 
 def _check_class(rule: type[Rule]) -> None:
@@ -154,6 +208,8 @@ def _read(field: dataclasses.Field[Any], value: Any) -> Any:
     if annotation == "int":
         return checks.integer(field.name, value, low=-(2**63))
     value = tuple(value) if isinstance(value, list) else value
+    if re.fullmatch(r"[tT]uple\[float(, (float|\.\.\.))*\]", annotation) and type(value) is tuple:
+        return tuple(float(item) if isinstance(item := checks.unboxed(each), numbers.Real) else item for each in value)
     if isinstance(value, numbers.Real) and not isinstance(value, int):
         return float(value)
     try:

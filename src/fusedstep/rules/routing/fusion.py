@@ -15,14 +15,16 @@ from fusedstep.rules.routing.tree import CONVOLUTIONS, Node, Use
 _QKV = ("qkv", "qkv_proj", "qkv_linear", "to_qkv", "wqkv", "w_pack", "c_attn", "query_key_value", "in_proj_weight")
 _PAIRS = ("kv", "kv_proj", "to_kv", "qk")
 _GATE_UP = ("gate_up_proj", "gate_up", "w12", "w13")
-_PROJECTION = re.compile(r"(to_|w_?)?[qkv](_proj|_lin|_attn|_proj_weight)?|query|key|value")
+_PROJECTION = re.compile(r"(to_|w_?)?[qkv](_proj|_lin|_attn|_proj_weight)?|query|key|value|q_b_proj")
 _OUTPUT = re.compile(r"(o|out|c)_proj|proj|dense|wo|o|out|to_out|output")
 # These lay out their fused weight head by head, as every layer named query_key_value does.
 _BY_HEAD = ("DisentangledSelfAttention", "GPTBigCodeAttention", "MiniMaxLightningAttention")
 
 _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head")
-_HEAD_SIZE = ("head_dim", "head_size", "attention_head_size", "dim_head", "d_head", "key_value_proj_dim")
+_HEAD_SIZE = ("qk_head_dim", "head_dim", "head_size", "attention_head_size", "dim_head", "d_head", "key_value_proj_dim")
+
+THIN = 8  # rows or columns: with fewer, a matrix is more like a few vectors
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Matrices:
     dim: int = 0  # of each matrix, along which the parts lie
     repeats: int = 1  # of the pattern of `shares`
     attention: Node | None = None  # the module, if these are its queries, keys or values
+    repeats_by_head: bool = False  # so the pieces of `shares` are one head's matrices, whatever their sizes
 
     def options(self) -> dict[str, Any]:
         """As options of a group."""
@@ -53,7 +56,7 @@ def of(use: Use, shape: tuple[int, ...]) -> Matrices:
     if len(shape) == 3 and not is_kernel:
         return _three_dimensions(use, shape)
     if use.is_adapter:
-        return Matrices("an adapter of a hidden layer")
+        return _adapter(use, shape)
     plain = Matrices("a convolution's kernel" if len(shape) > 2 else "a hidden matrix", dim=int(node.is_transposed))
     is_layer = use.attribute == "weight" and node.parent is not None
     name = (node.name if is_layer else use.attribute).lower()
@@ -62,6 +65,8 @@ def of(use: Use, shape: tuple[int, ...]) -> Matrices:
         plain = replace(plain, dim=1)
     outputs, inputs = shape[plain.dim], shape[1 - plain.dim]
 
+    if found := _latent(plain, name, owner, outputs) or _state_space(plain, name, owner, outputs):
+        return found
     if name in _PAIRS or (name == "c_attn" and getattr(owner.module, "is_cross_attention", False)):
         if outputs % 2 == 0:
             return replace(plain, what="two fused projections of attention", shares=(1, 1), attention=owner)
@@ -83,6 +88,8 @@ def by_head(matrices: Matrices, shape: tuple[int, ...]) -> Matrices | None:
     if (attention := matrices.attention) is None:
         return None
     outputs = math.prod(shape[1:]) if matrices.dim else shape[0]
+    if matrices.repeats_by_head:
+        return replace(matrices, what="a matrix for each head", shares=matrices.shares * matrices.repeats, repeats=1)
     size = attention.number(*_HEAD_SIZE)
     if size is None and (heads := attention.number(*_HEADS)):
         queries = _query_width(attention) or outputs * matrices.shares[0] // sum(matrices.shares)
@@ -90,6 +97,47 @@ def by_head(matrices: Matrices, shape: tuple[int, ...]) -> Matrices | None:
     if not size or outputs % size:
         return None
     return replace(matrices, what="a matrix for each head", shares=(1,) * (outputs // size), repeats=1)
+
+
+def _adapter(use: Use, shape: tuple[int, ...]) -> Matrices:
+    """LoRA's B has the rows of its layer, so it has their parts too. All parts share A."""
+    plain, widths = Matrices("an adapter of a hidden layer"), use.node.widths
+    if use.attribute != "lora_B" or len(shape) != 2 or widths is None or shape[0] != widths[1]:
+        return plain
+    layer = of(Use(use.node, "weight"), widths if use.node.is_transposed else widths[::-1])
+    return replace(layer, what=f"an adapter of {layer.what}" if len(layer.shares) > 1 else plain.what, dim=0)
+
+
+def _latent(plain: Matrices, name: str, attention: Node, outputs: int) -> Matrices | None:
+    """Latent attention (arXiv 2405.04434) fuses its two projections down, and its two up head by head."""
+    if name == "kv_a_proj_with_mqa" and THIN <= (rank := attention.number("kv_lora_rank") or 0) <= outputs - THIN:
+        return replace(plain, what="a fused latent and rotary key", shares=(rank, outputs - rank))
+    if name != "kv_b_proj":
+        return None
+    keys, values = attention.number("qk_nope_head_dim"), attention.number("v_head_dim")
+    if not keys or not values or outputs % (keys + values):
+        return None
+    plain = replace(plain, what="fused keys and values", attention=attention, repeats_by_head=True)
+    return replace(plain, shares=(keys, values), repeats=outputs // (keys + values))
+
+
+def _state_space(plain: Matrices, name: str, mixer: Node, outputs: int) -> Matrices | None:
+    """Mamba's projections of the input and its gate, and of Δ, B and C. Mamba-2 has all five in one, with Δ last."""
+    rates, last = mixer.shapes.get("A_log"), mixer.children.get("out_proj")
+    if not rates or last is None or last.widths is None:
+        return None
+    inner = last.widths[0]
+    shares: tuple[int, ...] = (0,)
+    if name == "in_proj" and len(rates) == 1:
+        state = (outputs - 2 * inner - rates[0]) // 2
+        shares = (inner, inner, state, state, rates[0])
+    elif name == "in_proj":
+        shares = (inner, inner)
+    elif name == "x_proj":
+        shares = (outputs - 2 * rates[-1], rates[-1], rates[-1])
+    if sum(shares) != outputs or min(shares) < THIN:
+        return None
+    return replace(plain, what="fused projections of a state-space layer", shares=shares)
 
 
 def _has_heads(owner: Node) -> bool:

@@ -13,10 +13,8 @@ from torch import nn
 
 from fusedstep.compat import internals
 from fusedstep.rules.routing import fusion, heads
-from fusedstep.rules.routing.fusion import Matrices
+from fusedstep.rules.routing.fusion import THIN, Matrices
 from fusedstep.rules.routing.tree import EMBEDDINGS, Node, Tree, Use
-
-_THIN = 8  # rows or columns: with fewer, a matrix is more like a few vectors
 
 # These are asked only of a tensor that is no layer's weight, and are matched against each word of its name.
 _GAIN = re.compile(r"bias(es)?|gains?|scales?|gamma|beta|alpha|lambdas?|log|logits|decay|temperature|rpb")
@@ -70,8 +68,8 @@ class Roles:
             role, reason = Role.VECTOR, "a vector"
         elif found := _table(use, shape, is_exempt):
             role, reason = found
-        elif min(sides) < _THIN:
-            role, reason = Role.THIN, f"a matrix with a side below {_THIN}"
+        elif min(sides) < THIN:
+            role, reason = Role.THIN, f"a matrix with a side below {THIN}"
         else:
             role, reason = Role.HIDDEN, seen.what
         return Finding(role, reason, seen, decays=not (is_vector or is_exempt or role is Role.VECTOR))
