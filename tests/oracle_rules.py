@@ -36,6 +36,10 @@ DEFAULTS = {
     "Prodigy": MOMENTS
     | {"lr": 1.0, "beta3": None, "d0": 1e-6, "d_coef": 1.0, "growth_rate": math.inf, "slice_p": 1, "decouple": True}
     | {"use_bias_correction": False, "safeguard_warmup": False},
+    "SOAP": {"lr": 3e-3, "betas": (0.95, 0.95), "shampoo_beta": -1, "eps": 1e-8, "weight_decay": 0.01}
+    | {"precondition_frequency": 10, "max_precond_dim": 10000, "data_format": "channels_first", "correct_bias": True}
+    | dict.fromkeys(["merge_dims", "precondition_1d", "normalize_grads", "batched"], False),
+    "Sketch": {"lr": 0.1, "beta": 0.8},
     "Muon": CAUTIOUS
     | {"lr": 1e-3, "weight_decay": 0.1, "momentum": 0.95, "nesterov": True, "eps": 1e-7, "ns_steps": 5}
     | {"ns_coefficients": (3.4445, -4.775, 2.0315), "adjust_lr_fn": None, "ns_dtype": None, "beta2": None}
@@ -355,9 +359,74 @@ def muon(w, g, s, t, lr, o):
     return descend(w, g, scale(h) * u.reshape(w.shape), lr, o)
 
 
+def soap(w, g, s, t, lr, o):
+    """Its state has private keys, as an eigenvector's sign is open."""
+    if o["batched"]:
+        parts = [{key: x[k] for key, x in s.items()} for k in range(len(w))]
+        new = [soap(*given, t, lr, o | {"batched": False}) for given in zip(w, g, parts, strict=True)]
+        s.update({key: torch.stack([part[key] for part in parts]) for key in parts[0]})
+        return torch.stack(new)
+    is_moved = o["merge_dims"] and o["data_format"] == "channels_last" and g.dim() == 4
+    shape = (g.permute(0, 3, 1, 2) if is_moved else g).shape
+    sizes = list(shape)
+    while o["merge_dims"] and (
+        pairs := [k for k in range(len(sizes) - 1) if sizes[k] * sizes[k + 1] <= o["max_precond_dim"]]
+    ):
+        sizes[pairs[0] : pairs[0] + 2] = [sizes[pairs[0]] * sizes[pairs[0] + 1]]
+    dims = [k for k, size in enumerate(sizes) if size <= o["max_precond_dim"] and (g.dim() > 1 or o["precondition_1d"])]
+
+    def apart(x):
+        return (x.permute(0, 3, 1, 2) if is_moved else x).reshape(sizes)
+
+    def together(x):
+        return x.reshape(shape).permute(0, 2, 3, 1) if is_moved else x.reshape(shape)
+
+    def turn(x, side):
+        """Side 0 is into the bases, and 1 out of them."""
+        x = apart(x)
+        for k in dims:
+            x = torch.tensordot(x, s[f"_Q{k}"], ([k], [side])).movedim(-1, k)
+        return together(x)
+
+    (b1, b2), t = o["betas"], t - 1
+    beta = b2 if o["shampoo_beta"] < 0 else o["shampoo_beta"]
+    for k in dims:
+        others = [[d for d in range(len(sizes)) if d != k]] * 2
+        s[f"_GG{k}"] = beta * s.get(f"_GG{k}", 0) + (1 - beta) * torch.tensordot(apart(g), apart(g), others)
+    if t == 0:
+        s.update({f"_Q{k}": torch.linalg.eigh(s[f"_GG{k}"])[1].flip(1) for k in dims}, _m=0 * g, _v=0 * g)
+        return w
+    r = turn(g, 0)
+    s["_m"], s["_v"] = b1 * s["_m"] + (1 - b1) * r, b2 * s["_v"] + (1 - b2) * r * r
+    u = turn(s["_m"] / (s["_v"].sqrt() + o["eps"]), 1)
+    u = u / (u.square().mean().sqrt() + 1e-30) if o["normalize_grads"] else u
+    if t % o["precondition_frequency"] == 0:
+        m = turn(s["_m"], 1)
+        for k in dims:
+            factor, basis = s[f"_GG{k}"], s[f"_Q{k}"]
+            order = (basis.T @ factor @ basis).diagonal().argsort(descending=True)
+            s["_v"] = together(apart(s["_v"]).index_select(k, order))
+            s[f"_Q{k}"] = torch.linalg.qr(factor @ basis[:, order])[0]
+        s["_m"] = turn(m, 0)
+    correction = (1 - b2**t) ** 0.5 / (1 - b1**t) if o["correct_bias"] else 1
+    return (w - lr * correction * u) * (1 - lr * o["weight_decay"])
+
+
+def sketch(w, g, s, t, lr, o):
+    """That of shaped_rules.py."""
+    g = g if g.dim() > 1 else g.reshape(1, -1)
+    rows = g.shape[-2]
+    s["sketch"] = o["beta"] * s.get("sketch", 0) + (1 - o["beta"]) * g[..., [k % rows for k in range(3)], :] @ g.mT
+    if t % 2:
+        x = s["sketch"] / (1 + s["sketch"].abs().amax((-2, -1), True))
+        s["inverse"] = (torch.eye(rows) + x.mT @ x).inverse()
+    scale = g.abs().amax((-2, -1), True) / (1 + g.abs().amax(-1, True) * g.square().amax(-2, True))
+    return w - lr * (s["inverse"] @ g * scale).reshape(w.shape)
+
+
 RULES = {"Adam": adam, "AdamW": adam, "SGD": sgd, "Adadelta": adadelta, "Adagrad": adagrad, "Adamax": adamax}
 RULES |= {"RMSprop": rmsprop, "Lion": lion, "NovoGrad": novograd, "BertAdam": bert_adam}
 RULES |= {"NAdam": nadam, "RAdam": radam, "ASGD": asgd, "Rprop": rprop, "Adafactor": adafactor, "Muon": muon}
-RULES |= {"Lamb": lamb, "Lars": lars, "AdEMAMix": ademamix, "Prodigy": prodigy}
+RULES |= {"Lamb": lamb, "Lars": lars, "AdEMAMix": ademamix, "Prodigy": prodigy, "SOAP": soap, "Sketch": sketch}
 RULES |= {"AdamWScheduleFree": schedule_free, "SGDScheduleFree": schedule_free}
 ADAM_FAMILY = ("Adam", "AdamW", "BertAdam")

@@ -10,6 +10,7 @@ from twin import (
     DTYPES,
     MUON,
     RULES,
+    SOAP,
     Twin,
     assert_near,
     bits,
@@ -61,6 +62,9 @@ VARIANTS = {
     "Muon-longer_side": {"normuon": "longer_side", "eps": 1e-30},
     "Muon-cautious": {"caution": True, "cautious_decay": True},
     "Muon-scheduled": {"schedule": {"momentum": fs.schedules.Ramp(0.5, 1, 3), "weight_decay": lambda k: 1 / k}},
+    "SOAP-plain": {"precondition_frequency": 1},
+    "SOAP-normalised": {"normalize_grads": True, "correct_bias": False, "shampoo_beta": 0.5, "maximize": True},
+    "Sketch-shaped": {},
 }
 CLIPS = {
     "none": None,
@@ -84,7 +88,7 @@ def matrix():
         for d, (label, dtype) in enumerate(DTYPES.items()):
             clip = list(CLIPS.values())[(v + 3 * d) % len(CLIPS)]
             for backend in ["numba", "torch", *["triton"] * (d == (v + v // 4) % 4)]:
-                is_slow = backend == "triton" and variant in VARIANTS and variant != "Muon-normuon"
+                is_slow = backend == "triton" and variant in VARIANTS and variant not in ("Muon-normuon", "SOAP-plain")
                 marks = [pytest.mark.slow] if is_slow else []
                 yield pytest.param(variant, dtype, clip, backend, id=f"{variant}-{label}-{backend}", marks=marks)
 
@@ -110,8 +114,9 @@ def assert_reports(twin, report):
 @pytest.mark.parametrize(("variant", "dtype", "clip", "backend"), list(matrix()), indirect=["backend"])
 def test_contract(variant, dtype, clip, backend, device):
     name = variant.split("-")[0]
-    options = {"clip": clip, "schedule": schedule, "ema": 0.7} | RULES.get(name, MUON) | VARIANTS.get(variant, {})
-    shapes = [(5, 9), (4, 2, 3) if name == "Muon" else (), (3, 131)]
+    usual = (RULES | {"Muon": MUON, "SOAP": SOAP, "Sketch": {}})[name]
+    options = {"clip": clip, "schedule": schedule, "ema": 0.7} | usual | VARIANTS.get(variant, {})
+    shapes = [(5, 9), (4, 2, 3) if name in ("Muon", "SOAP") else (), (3, 131)]
     params = [parameter(*shape, dtype=dtype, device=device) for shape in shapes]
     twin = Twin(name, params, backend, {"stats": True}, **options)
     for _ in range(2):

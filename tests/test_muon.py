@@ -12,7 +12,7 @@ from twin import MUON, Twin, clones, gradients_for, on_cpu_backends, parameter, 
 
 import fusedstep as fs
 from fusedstep.engine import buckets
-from fusedstep.parallel.owners import Copies
+from fusedstep.parallel.twins import Copies
 from fusedstep.rules.newton_schulz import NewtonSchulz, polar_express
 
 JORDAN = ((3.4445, -4.775, 2.0315),) * 5
@@ -199,7 +199,7 @@ def test_scratch_is_bounded_and_buckets_change_nothing(monkeypatch):
 def test_offloading_keeps_a_bucket_small_however_many_ranks_copy_it(offload, elements, monkeypatch):
     monkeypatch.setattr(buckets, "_CPU_BUCKET", 1024)
     step_with(optimizer := fs.Muon(params := [parameter(16, 32) for _ in range(16)]), gradients_for(params))
-    four_ranks = Copies(SimpleNamespace(size=lambda: 4), frozenset(map(id, params)))
+    four_ranks = Copies(SimpleNamespace(size=lambda: 4), frozenset(map(id, params)), lambda: None)
     members = [member for work, _ in optimizer._engine.planner.recorder._buckets for member in work.bucket.members]
     made = buckets.sort(members, four_ranks, offload)
     assert {sum(stack.size for stack in bucket.stacks) for bucket in made} == {elements}

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import pytest
 import torch
 from oracle import Oracle, wide
+from shaped_rules import Sketch
 
 import fusedstep as fs
 
@@ -40,11 +41,18 @@ RULES = {
 }
 # It takes matrices only, so it is not among the rules that any test can use.
 MUON = {"lr": 0.05, "momentum": 0.8, "weight_decay": 0.3, "ns_dtype": "float64"}
+# Only short sides get a factor, since a singular one leaves its basis open.
+SOAP = {"lr": 0.02, "betas": (0.8, 0.9), "eps": 0.1, "weight_decay": 0.3, "precondition_frequency": 2}
+SOAP |= {"max_precond_dim": 4}
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 every_rule = pytest.mark.parametrize("name", RULES)
 on_cpu_backends = pytest.mark.parametrize("backend", ["numba", "torch"], indirect=True)
 skips_quietly = pytest.mark.filterwarnings("ignore:fusedstep skipped")
+
+
+def class_of(name):
+    return Sketch if name == "Sketch" else getattr(fs, name)
 
 
 def parameter(*shape, dtype=torch.float32, device="cpu"):
@@ -118,7 +126,7 @@ class Twin:
         self.oracle = Oracle(name, params, **options)
         if isinstance(clip := options.get("clip"), tuple):
             options["clip"] = CLIPS[clip[0]](*clip[1:])
-        self.build = lambda params: getattr(fs, name)(params, backend=backend, **options, **(ours or {}))
+        self.build = lambda params: class_of(name)(params, backend=backend, **options, **(ours or {}))
         self.optimizer = self.build(params)
 
     @property
@@ -152,7 +160,8 @@ class Twin:
             assert_rounds_to(master, param)
             assert int(state.get("step", 0)) == self.oracle.counts[i]
             for key, expected in self.oracle.state[i].items():
-                assert_near(state[key], expected, tolerance(param.dtype))
+                if not key.startswith("_"):
+                    assert_near(state[key], expected, tolerance(param.dtype))
 
     def follow_edit(self, i):
         """Tells the oracle of a weight that the test has written."""

@@ -28,6 +28,7 @@ from fusedstep.rules.rmsprop import RMSprop
 from fusedstep.rules.rprop import Rprop
 from fusedstep.rules.schedule_free import AdamWScheduleFree, SGDScheduleFree
 from fusedstep.rules.sgd import SGD
+from fusedstep.rules.soap import SOAP
 from fusedstep.sizing.totals import Estimate, estimate
 from fusedstep.spec import from_spec
 from fusedstep.spike_guard import SpikeGuard
@@ -38,6 +39,7 @@ __version__ = "0.2.0"
 __all__ = [
     "ASGD",
     "SGD",
+    "SOAP",
     "AdEMAMix",
     "Adadelta",
     "Adafactor",

@@ -17,7 +17,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from fusedstep.backends import choice
-from fusedstep.compat import inherit, internals, modes, old_pickles, set_state_dict
+from fusedstep.compat import inherit, internals, modes, old_pickles, set_state_dict, splitters
 from fusedstep.compiler import passes
 from fusedstep.compiler.rule import Rule
 from fusedstep.engine import scheduling
@@ -99,6 +99,8 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(params, Iterable) and not isinstance(params, torch.Tensor | set):
             params = list(params)  # type: ignore[assignment]
         inherited, steps = inherit.keywords(params if isinstance(params, list) else (), _family(self))
+        if given.get("norm_group") is None and ranks.are_several() and (group := splitters.group_of_calling_zero()):
+            given["norm_group"] = group
         self._start(Settings(**inherited | given))
         if "schedule" in inherited.keys() - given.keys():
             self._engine.store.progress["step"] = steps
@@ -197,6 +199,7 @@ class Optimizer(torch.optim.Optimizer):
         if groups:
             param_group.update({key: groups[0][key] for key in shared_keys([options]) if key in groups[0]})
         groups.append(param_group)
+        self._engine.history.add(param_group)
 
     def _check_options(self, group: dict[str, Any]) -> GroupOptions:
         reader = Group(group, self._engine.settings)
@@ -215,6 +218,7 @@ class Optimizer(torch.optim.Optimizer):
                 # ZeroRedundancyOptimizer puts the constructor's keywords into the groups, copies them back from
                 # here, and saves them. A process group cannot be saved, so a marker takes their place.
                 is_marker = isinstance(value, str) and value == _SEE_OPTIMIZER
+                is_marker |= key == "norm_group" and value is None
                 if not is_marker and dataclasses.replace(settings, **{key: value}) != settings:
                     raise ValueError(f"{key}={value!r} cannot be set for one group: pass it to the optimizer")
                 if key in ("clip", "spike_guard") and settings.needs_global_norm and settings.norm_group is None:
@@ -225,7 +229,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _warn_of_local_norm(self) -> None:
         if ranks.are_several():
-            message = "under ZeroRedundancyOptimizer each rank takes its own norm: pass norm_group= for the true one"
+            message = "if a wrapper gives each rank other parameters, each takes its own norm: pass norm_group="
             self._engine.warn_once("zero", message)
 
     # Stepping

@@ -33,9 +33,11 @@ from fusedstep.rules.novograd import NovoGrad
 from fusedstep.rules.prodigy import Prodigy
 from fusedstep.rules.radam import RAdam
 from fusedstep.rules.rmsprop import RMSprop
+from fusedstep.rules.routing.routed import Routed
 from fusedstep.rules.rprop import Rprop
 from fusedstep.rules.schedule_free import AdamWScheduleFree, SGDScheduleFree
 from fusedstep.rules.sgd import SGD
+from fusedstep.rules.soap import SOAP
 from fusedstep.util import checks, signatures
 
 _WORDS = {"true": True, "false": False, "none": None}
@@ -92,7 +94,7 @@ class _Recipe:
         """Of the string and of the keywords beside it."""
         numbers = [key for parts in self.numbered().values() for key in parts]
         keys = [*self.arguments(), *numbers, *self.schedule_keys()]
-        if self.has_model and issubclass(self.cls, Muon):
+        if self.has_model and issubclass(self.cls, Routed):
             keys += [*_defaults(self.cls.for_model), *spec_keys.ROUTING]
         # The signature of a user's subclass may hide the common keywords behind a `**`.
         keys += [*OPTIONS, *SUM_KEYS, *spec_keys.SPIKE_GUARD, *(spec_keys.SCHEDULE if self.takes_schedules() else ())]
@@ -133,6 +135,7 @@ CLASSES: tuple[type[Optimizer], ...] = (
     RAdam,
     Adafactor,
     Muon,
+    SOAP,
     Lamb,
     Lars,
     AdEMAMix,
@@ -173,7 +176,7 @@ def from_spec(params: ParamsT | nn.Module, spec: str, **keywords: Any) -> Optimi
     cls, options = read(spec, keywords, has_model=isinstance(params, nn.Module))
     sums = take_sums(options, cls)
     optimizer: Optimizer
-    if isinstance(params, nn.Module) and issubclass(cls, Muon):
+    if isinstance(params, nn.Module) and issubclass(cls, Routed):
         optimizer = cls.for_model(params, **options)
     else:
         optimizer = cls(params.named_parameters() if isinstance(params, nn.Module) else params, **options)
@@ -229,7 +232,7 @@ def read(
     if recipe.takes_schedules():
         spec_keys.build_schedule(options)
     spec_keys.build_spike_guard(options)
-    spec_keys.build_routing(options, recipe.presets)
+    spec_keys.build_routing(options, recipe.presets, getattr(recipe.cls, "rule_name", "muon"))
     if recipe.schedule is not None:
         if options.get("schedule") is not None:
             raise ValueError(f"{name} has a schedule of its own: use 'adam' with schedule=")
@@ -260,7 +263,7 @@ def _options(name: str, recipe: _Recipe, items: list[str], keywords: Mapping[str
             raise ValueError(f"{key} is a pair, which a spec cannot hold: {way}")
         if key in options:
             raise ValueError(f"{key} is given twice: as {options[key]!r}, and in the spec as {text!r}")
-        if spec_keys.listed_as(key) in spec_keys.ROUTING and issubclass(recipe.cls, Muon) and not recipe.has_model:
+        if spec_keys.listed_as(key) in spec_keys.ROUTING and issubclass(recipe.cls, Routed) and not recipe.has_model:
             raise ValueError(f"{key:.200} sorts a model's parameters, so from_spec needs the model itself")
         # `none` is what these have by default, so it has always been accepted.
         if spec_keys.listed_as(key) not in settable and not (key in OPTIONS and text == "none"):

@@ -11,7 +11,6 @@ from torch.distributed._composable import replicate
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, _fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from world import Reference, adamw, assert_same_everywhere, batch, loss_of, network, on_ranks, shard, whole
@@ -248,8 +247,6 @@ def refusals():
     composed = replicate(network())
     with pytest.raises(ValueError, match="replicate"):
         fs.Stepper(fs.SGD(composed.parameters()), model=composed, accumulate=2)
-    with pytest.warns(RuntimeWarning, match="norm_group"):
-        ZeroRedundancyOptimizer(network().parameters(), fs.AdamW, clip=1.0)
 
     for use_orig_params in (False, True):
         old = FullyShardedDataParallel(nn.Linear(4, 4), device_id=torch.device("cpu"), use_orig_params=use_orig_params)

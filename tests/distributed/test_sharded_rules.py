@@ -1,7 +1,8 @@
 """Rules with several passes, over ranks."""
 
+import contextlib
 import io
-from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
@@ -18,9 +19,11 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn import Parameter
 from torch.nn.parallel import DistributedDataParallel
 from twin import RULES
-from world import assert_same_everywhere, batch, loss_of, network, on_ranks, shard, whole
+from world import assert_same_everywhere, batch, loss_of, network, on_ranks, run_all, shard, whole
 
 import fusedstep as fs
+from fusedstep.engine import buckets
+from fusedstep.optimizer import engine_of
 from fusedstep.rules.newton_schulz import NewtonSchulz
 
 SHAPES = [(7, 12), (7, 12), (1, 5), (9, 4), (3, 4, 6), (4, 3, 5)]
@@ -69,11 +72,6 @@ def uneven_shards():
         if name == "AdamWScheduleFree":
             one.eval(), many.eval()
         torch.testing.assert_close(list(map(whole, spread)), list(map(whole, alone)), rtol=0, atol=3e-6, msg=name)
-
-    sideways = Parameter(place(torch.randn(4, 4), dim=1))
-    sideways.grad = torch.ones_like(sideways)
-    with pytest.raises(ValueError, match="sharded along dimension 0 only"):
-        fs.Muon([sideways]).step()
 
 
 def train(model, stepper, steps, ranks):
@@ -194,34 +192,89 @@ def one_rank_records_anew():
     torch.testing.assert_close(list(shared.parameters()), list(alone.parameters()))
 
 
-@dataclass(frozen=True)
-class RowMeans(fs.rules.Rule):
-    def update(self, w, g, s, step):
-        return w - fs.rules.row_mean(g)
+def local_steps():
+    """Replicas share the work only while they have the same matrices, whatever the wrapper has done."""
+    seen, rank = counting_matrices(), dist.get_rank()
+    models = [torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(2))) for _ in range(2)]
+    wrapped = DistributedDataParallel(models[0])
+    models[1].load_state_dict(models[0].state_dict())
+    shared, alone = (fs.Muon.for_model(model, 0.1, overrides={"*": "muon"}) for model in (wrapped, models[1]))
+    torch.manual_seed(rank)
+
+    def step(context=contextlib.nullcontext, edit=lambda gradient: None):
+        shared.zero_grad()
+        with context():
+            wrapped(torch.randn(4, 8)).square().mean().backward()
+        for ours, theirs in zip(*(model.parameters() for model in models), strict=True):
+            edit(ours.grad)
+            theirs.grad = ours.grad.clone()
+        alone.step()
+        seen.clear()
+        with Collectives() as collectives:
+            shared.step()
+        torch.testing.assert_close(*(list(model.parameters()) for model in models))
+        return sum(seen), collectives.count
+
+    assert step() == (1, 2)
+    for optimizer in (shared, alone):
+        optimizer.state.clear()
+    assert step(edit=lambda gradient: gradient.mul_(1 - 2 * rank)) == (2, 1)
+    for _ in range(1 + rank):
+        assert step(wrapped.no_sync) == (2, 0)
+    assert step() == (2, 1)  # their momenta differ now
 
 
-class ByRows(fs.rules.RuleOptimizer, rule=RowMeans):
-    pass
+def experts_and_overlap():
+    mesh = init_device_mesh("cpu", (2,))
+
+    def stepped(shapes, **options):
+        params = [Parameter(distribute_tensor(torch.randn(shape), mesh, [Shard(0)])) for shape in shapes]
+        optimizer = fs.Muon(params, **options)
+        for param in params:
+            param.grad = torch.ones_like(param)
+        with Collectives() as collectives:
+            optimizer.step()
+        return collectives.count, [item.name.split()[0] for item in engine_of(optimizer).plan.items]
+
+    assert stepped([(4, 6, 8), (3, 8, 8)], batched=True, eps=1e-30)[0] == 1  # the norm
+    with mock.patch.object(buckets, "_CPU_BUCKET", 64):
+        words = [word for word in stepped([(8, 8)] * 6)[1] if word in ("send", "NewtonSchulz", "receive")]
+    assert "".join(word[0] for word in words) == "ssNsNrNrr"
 
 
-def a_sharded_vector():
-    param = Parameter(distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)]))
-    param.grad = torch.ones_like(param)
-    with pytest.raises(ValueError, match="its shards cut a row"):
-        ByRows([param]).step()
+def prodigy_with_an_idle_rank():
+    rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2,))
+    torch.manual_seed(0)
+    both = [Parameter(torch.randn(6, dtype=torch.float64)) for _ in range(2)]
+    own, split = Parameter(both[rank].detach().clone()), Parameter(distribute_tensor(torch.randn(6), mesh, [Shard(0)]))
+    one, many = fs.Prodigy(both, d0=1e-3), fs.Prodigy([own], d0=1e-3, norm_group=dist.group.WORLD)
+    sharded = fs.Prodigy([split], d0=1e-3)
+    for step in range(12):
+        for owner, param in [*enumerate(both), (rank, own), (rank, split)]:
+            param.grad = None if owner and step % 2 else param.detach() - 3
+        one.step(), many.step(), sharded.step()
+        assert_same_everywhere(sharded.param_groups[0]["d"])
+    assert many.param_groups[0]["d"] == pytest.approx(one.param_groups[0]["d"], rel=1e-12)
+    assert min(many.param_groups[0]["d"], sharded.param_groups[0]["d"]) > 2e-3
+    torch.testing.assert_close(own, both[rank], rtol=0, atol=1e-12)
+
+    sideways = Parameter(distribute_tensor(torch.randn(4, 4), mesh, [Shard(1)]))
+    sideways.grad = torch.ones_like(sideways)
+    with pytest.raises(ValueError, match=r"slice_p.*ranges of rows only"):
+        fs.Prodigy([sideways], slice_p=3).step()
 
 
-def test_means_of_a_row_that_is_cut_are_refused():
-    on_ranks(2, a_sharded_vector)
+def test_ranks_that_differ_freeze_fail_or_step_alone():
+    on_ranks(
+        2,
+        run_all,
+        ranks_that_differ,
+        prodigy_with_an_idle_rank,
+        one_rank_records_anew,
+        a_matrix_function_raises_on_its_owner,
+        local_steps,
+    )
 
 
-def test_owners_agree_when_a_matrix_is_frozen_and_one_rank_moves_its_weights():
-    on_ranks(2, one_rank_records_anew)
-
-
-def test_collectives_follow_the_plan_and_not_one_ranks_gradients():
-    on_ranks(2, ranks_that_differ)
-
-
-def test_an_error_in_a_matrix_function_reaches_every_rank():
-    on_ranks(2, a_matrix_function_raises_on_its_owner)
+def test_whole_experts_do_not_travel_and_buckets_overlap():
+    on_ranks(2, experts_and_overlap)

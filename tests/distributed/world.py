@@ -38,6 +38,12 @@ def on_ranks(size, function, *args, patience=240):
                 raise TimeoutError("the ranks hang")
 
 
+def run_all(*functions):
+    """Starting ranks takes longer than most tests."""
+    for function in functions:
+        function()
+
+
 def network(dtype=torch.float32, width=7):
     """Its shards are uneven, and the last layer's are empty on every rank but the first."""
     torch.manual_seed(0)

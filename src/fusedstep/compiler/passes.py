@@ -10,6 +10,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -17,6 +18,7 @@ from fusedstep.compiler.fields import REPORTED
 from fusedstep.compiler.formats import floats, noise, sum_formats
 from fusedstep.compiler.formats.moments import Float, MomentFormat
 from fusedstep.compiler.formats.weights import WEIGHT, WeightFormat
+from fusedstep.compiler.matrix_calls import Shaped
 from fusedstep.compiler.programs import GRADIENT, Program, Round, ScalarProgram
 from fusedstep.compiler.reductions import norm
 from fusedstep.compiler.rule import LEVELS, Rule, State, Step, as_large_as, symbolic
@@ -159,6 +161,8 @@ def update(recipe: Recipe) -> list[Round]:
             trace.store_cell(each.key, getattr(state, each.key))
         elif each.per == "optimizer":
             trace.write_column(f"new.{each.key}", getattr(state, each.key))
+        elif each.per == "matrix":
+            trace.store_shaped(each.key, getattr(state, each.key).value)
         elif each.per != "element":
             trace.store_line(each.key, getattr(state, each.key))
     for name, value in step.reported.items():
@@ -203,13 +207,15 @@ def cell_keys(rule: Rule) -> list[str]:
 
 
 def _load_state(trace: Trace, rule: Rule, formats: tuple[MomentFormat, ...], w: Value, count: Value) -> State:
-    found = {format.key: cast(format.load(trace), w.type) for format in formats}
+    found: dict[str, Any] = {format.key: cast(format.load(trace), w.type) for format in formats}
     for moment in rule.moments():
         key = moment.key
         if moment.per == "tensor":
             found[key] = trace.load_cell(key, torch.float64)
         elif moment.per == "optimizer":
             found[key] = single(f"old.{key}")
+        elif moment.shape is not None:
+            found[key] = Shaped.moment(key, moment.shape, w.type)
         elif moment.per != "element":
             found[key] = trace.load_line(key, w.type, LEVELS[moment.per])
         if isinstance(moment.initial, str):
@@ -269,7 +275,8 @@ def needs(rule: Rule) -> Needs:
     step = Step(column("lr"), column("t"), column("count"), column("clipped_norm"))
     state = _load_state(trace, rule, formats, w, step.count)
     predicts = symbolic(rule).direction(state, step) is not None
-    results = (_new_weight(rule, w, g, state, step), *vars(state).values())
+    new = _new_weight(rule, w, g, state, step)
+    results = (new, *(x.value if isinstance(x, Shaped) else x for x in vars(state).values()))
     results += tuple(lift(value, "f64", Level.TENSOR) for value in step.reported.values())
     nodes = ordered(results)
     for moment in moments:
@@ -279,11 +286,12 @@ def needs(rule: Rule) -> Needs:
     for value in nodes:
         found = [arg in from_gradient for arg in value.args]
         squares |= value.op == "mul" and all(found)
-        from_gradient |= {value} if any(found) and value.op != "matrix" and value.type != "bool" else set()
+        squares |= value.op == "call" and any(found) and not value.detail.is_simple  # a factor would overflow for good
+        from_gradient |= {value} if any(found) and value.op != "call" and value.type != "bool" else set()
     ops = {value.op for value in nodes}
     all_tensors = "over_tensors" in ops or any(moment.per == "optimizer" for moment in moments)
     lines = any(value.level.is_line for value in nodes)
-    matrices = lines or "matrix" in ops
+    matrices = lines or not ops.isdisjoint(("call", "shaped"))
     if matrices and (all_tensors or rule.sparse):
         what = "a sum over all tensors" if all_tensors else "sparse = True"
         raise ValueError(f"{type(rule).__name__} cannot have both {what} and matrices, rows or columns")
@@ -313,10 +321,13 @@ def _check_shared(rule: Rule, key: str, new: Value, step: Step) -> None:
 
 
 @cache
-def sum_over_tensors(names: tuple[str, ...]) -> ScalarProgram:
+def sum_over_tensors(names: tuple[str, ...], is_gated: bool) -> ScalarProgram:
+    """Without a gate, the columns must be 0 for the tensors that are not updated."""
     trace = Trace()
     for name in names:
-        trace.write_single(f"sum.{name}", across("sum", where(column("go") > 0, column(name), 0)))
+        trace.write_single(
+            f"sum.{name}", across("sum", where(column("go") > 0, column(name), 0) if is_gated else column(name))
+        )
     [only] = trace.finish()
     assert only.scalars is not None
     return only.scalars

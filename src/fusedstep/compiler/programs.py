@@ -5,13 +5,13 @@ Besides arrays, programs read and write *fields*, which fields.py explains.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 import torch
 
+from fusedstep.compiler.matrix_calls import MatrixFunction, Port
 from fusedstep.compiler.values import BLOCK, Level, Type, Value, ordered
 
 GRADIENT = "gradient"
@@ -171,14 +171,29 @@ class RowProgram:
 
 
 @dataclass(frozen=True, eq=False)
+class MatrixCall:
+    function: MatrixFunction
+    arguments: tuple[Port, ...]
+    results: tuple[Port, ...]
+    models: dict[Value, Value]  # for each shaped result, the value that it is like
+    when: str | None  # the column that says for which tensors it is called
+    is_tuple: bool
+
+    @property
+    def columns(self) -> list[str]:
+        return [port.at for port in self.arguments if port.kind == "scalar"] + ([self.when] if self.when else [])
+
+
+@dataclass(frozen=True, eq=False)
 class MatrixProgram:
     """Work on whole matrices, as torch's operations, in this order. Passes reach it through *scratch* arrays."""
 
-    calls: dict[str, Callable[[torch.Tensor], torch.Tensor]]  # each rewrites this scratch
-    sums: dict[Value, str]  # of rows or columns, each of this scratch
+    calls: list[MatrixCall]
+    sums: dict[Value, str]  # or maxima, of rows or columns, each of this scratch
     scalars: dict[Value, str]
     spreads: dict[str, Value]  # lines, each repeated to fill this scratch
     stores: dict[str, Value]  # lines that are moments
+    shaped: dict[str, Value]  # the new values of moments that have a shape of their own
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-import torch
-
 from fusedstep.compiler.values import (
     Level,
     Number,
@@ -20,10 +16,8 @@ from fusedstep.compiler.values import (
     where,
 )
 
-MatrixFunction = Callable[[torch.Tensor], torch.Tensor]
 
-
-def _elements(x: Number, name: str) -> Value:
+def as_elements(x: Number, name: str) -> Value:
     if not isinstance(x, Value) or x.level <= Level.COUNTED_ROW:
         raise TypeError(f"{name}() takes a value that differs from element to element, not a tensor's one number")
     x = where(x, 1, 0) if x.type == "bool" else x
@@ -33,19 +27,19 @@ def _elements(x: Number, name: str) -> Value:
 @operation
 def total(x: Value) -> Value:
     """The sum over the whole tensor."""
-    return node("total", (_elements(x, "total"),), "f64", Level.TENSOR, "sum")
+    return node("total", (as_elements(x, "total"),), "f64", Level.TENSOR, "sum")
 
 
 @operation
 def mean(x: Value) -> Value:
     """The mean over the whole tensor."""
-    return total(_elements(x, "mean")) / column("size")
+    return total(as_elements(x, "mean")) / column("size")
 
 
 @operation
 def norm(x: Value) -> Value:
     """The L2 norm over the whole tensor."""
-    return sqrt(node("total", (_elements(x, "norm"),), "f64", Level.TENSOR, "squares"))
+    return sqrt(node("total", (as_elements(x, "norm"),), "f64", Level.TENSOR, "squares"))
 
 
 @operation
@@ -60,24 +54,39 @@ def column_mean(x: Value) -> Value:
     return _line_mean(x, Level.COLUMN, "column_mean")
 
 
-def _line_mean(x: Value, level: Level, name: str) -> Value:
-    if isinstance(x, Value) and x.level.is_line and x.level is not Level.OUTER:
-        x = where(x, 1, 0) if x.type == "bool" else x
-        return x if x.level in (level, Level.MATRIX) else node("line_mean", (x,), x.type, Level.MATRIX)
-    # Divided first, so that the sum of a line cannot overflow.
-    longest = where(column("rows") > column("columns"), column("rows"), column("columns"))
-    share = _elements(x, name) / longest
-    sums = node("line_sum", (share,), share.type, level)
-    return sums * (longest / column("columns" if level is Level.ROW else "rows"))
+@operation
+def row_max(x: Value) -> Value:
+    """The largest number of each row of each matrix."""
+    return _line_max(x, Level.ROW, "row_max")
 
 
 @operation
-def matrix(function: MatrixFunction, x: Value) -> Value:
-    """`function` of whole matrices. It takes a tensor [matrices, rows, columns], and returns one of that shape."""
-    if not callable(function):
-        raise TypeError(f"matrix() takes a function of a tensor, and then a value, not {function!r:.80}")
-    x = _elements(x, "matrix")
-    return node("matrix", (x,), x.type, Level.ELEMENT, function)
+def column_max(x: Value) -> Value:
+    """The largest number of each column of each matrix. Of a number for each row, that is one number for the matrix."""
+    return _line_max(x, Level.COLUMN, "column_max")
+
+
+def _is_line(x: Value) -> bool:
+    return isinstance(x, Value) and x.level.is_line and x.level is not Level.OUTER
+
+
+def _line_mean(x: Value, level: Level, name: str) -> Value:
+    """It divides first, so that no sum can overflow."""
+    length = column("columns" if level is Level.ROW else "rows")
+    if _is_line(x):
+        x = where(x, 1, 0) if x.type == "bool" else x
+        return x if x.level in (level, Level.MATRIX) else node("line_total", (x / length,), x.type, Level.MATRIX, "sum")
+    longest = where(column("rows") > column("columns"), column("rows"), column("columns"))
+    share = as_elements(x, name) / longest
+    return node("line_sum", (share,), share.type, level, "sum") * (longest / length)
+
+
+def _line_max(x: Value, level: Level, name: str) -> Value:
+    if _is_line(x):
+        x = where(x, 1, 0) if x.type == "bool" else x
+        return x if x.level in (level, Level.MATRIX) else node("line_total", (x,), x.type, Level.MATRIX, "max")
+    x = as_elements(x, name)
+    return node("line_sum", (x,), x.type, level, "max")
 
 
 @operation

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from fusedstep.compiler.formats.moments import Kind
+from fusedstep.compiler.matrix_calls import MatrixShape, Shaped
 from fusedstep.compiler.values import Level, Number, Value, column, like, where
 from fusedstep.util import checks
 
@@ -25,10 +26,14 @@ class Moment:
     kind: Kind = Kind.SIGNED
     initial: float | Literal["weight", "lr"] = 0.0
     exact: bool = False  # kept in full precision whatever the `state_format`, as all but an element's are
-    per: Literal["element", "row", "column", "tensor", "optimizer"] = "element"
+    per: Literal["element", "row", "column", "matrix", "tensor", "optimizer"] = "element"
+    shape: MatrixShape | None = None  # a matrix of this shape for each of the tensor's, which makes `per` "matrix"
 
     def __post_init__(self) -> None:
-        checks.choice(f"`per` of the moment {self.key!r}", self.per, LEVELS)
+        if self.shape is None:
+            checks.choice(f"`per` of the moment {self.key!r}", self.per, LEVELS)
+        else:
+            self._take_shape()
         if not isinstance(self.kind, Kind):
             name = checks.choice(f"`kind` of the moment {self.key!r}", str(self.kind).upper(), Kind.__members__)
             object.__setattr__(self, "kind", Kind[name])
@@ -37,16 +42,34 @@ class Moment:
             if self.initial not in starts:
                 raise ValueError(f"the moment {self.key!r}, with per={self.per!r}, cannot start at {self.initial!r}")
 
+    def _take_shape(self) -> None:
+        what, shape = f"`shape` of the moment {self.key!r}", self.shape
+        checks.choice(f"`per` of the moment {self.key!r}, which has a shape", self.per, ("element", "matrix"))
+        if not isinstance(shape, tuple | list) or len(shape) != 2:
+            raise ValueError(f"invalid {what}: {checks.shown(shape)} (it must have two sides, such as ('rows', 8))")
+        sides = tuple(
+            checks.choice(what, side, ("rows", "columns"))
+            if isinstance(side, str)
+            else checks.integer(what, side, low=1)
+            for side in shape
+        )
+        vars(self).update(shape=sides, per="matrix")
+
     @property
     def fill(self) -> float:
         """What new state holds. A moment that starts at the weight or the rate takes that at its first update."""
         return 0.0 if isinstance(self.initial, str) else self.initial
 
 
+def sides_of(shape: MatrixShape, rows: int, columns: int) -> tuple[int, int]:
+    first, second = ({"rows": rows, "columns": columns}[side] if isinstance(side, str) else side for side in shape)
+    return first, second
+
+
 class State:
     """A rule's moments, each an attribute under its key."""
 
-    def __init__(self, moments: dict[str, Value]) -> None:
+    def __init__(self, moments: dict[str, Any]) -> None:
         vars(self).update(moments)
 
     def __getattr__(self, key: str) -> Value:
@@ -54,6 +77,15 @@ class State:
 
     def __setattr__(self, key: str, value: Number) -> None:
         old = getattr(self, key)
+        if isinstance(old, Shaped) or isinstance(value, Shaped):
+            shapes = [x.shape if isinstance(x, Shaped) else "no shape of its own" for x in (old, value)]
+            if shapes[0] != shapes[1]:
+                raise TypeError(
+                    f"the moment {key!r} has {shapes[0]}, but what is assigned to it has {shapes[1]}: "
+                    f"make that with matrix(..., like=s.{key})"
+                )
+            vars(self)[key] = value
+            return
         level = value.level if isinstance(value, Value) else Level.STEP
         if not (
             level.is_scalar or old.level in (level, Level.ELEMENT) or (old.level.is_line and level is Level.MATRIX)

@@ -11,9 +11,11 @@ from typing import Literal
 
 import torch
 
+from fusedstep.compiler.matrix_calls import Port, shaped_result, slot
 from fusedstep.compiler.programs import (
     SCRATCH,
     Array,
+    MatrixCall,
     MatrixProgram,
     Program,
     Round,
@@ -24,7 +26,7 @@ from fusedstep.compiler.programs import (
 )
 from fusedstep.compiler.values import Level, Number, Type, Value, cast, lift, masked, node, ordered
 
-_ON_SCRATCH = ("matrix", "line_sum")
+_ON_SCRATCH = ("call", "line_sum")
 CUTS = ("total", "over_tensors", *_ON_SCRATCH)
 
 
@@ -44,6 +46,7 @@ class Trace:
         self._columns: dict[str, Value] = {}
         self._new_cells: dict[str, Value] = {}
         self._line_stores: dict[str, Value] = {}
+        self._shaped_stores: dict[str, Value] = {}
         self._fields: dict[Value, str] = {}  # the cuts that are numbers, each with the field that takes it
 
     def load(self, name: str, array: Array) -> Value:
@@ -70,6 +73,10 @@ class Trace:
     def store_line(self, name: str, value: Value) -> None:
         self._line_stores[name] = value
 
+    def store_shaped(self, name: str, value: Value) -> None:
+        if value.args or value.detail[0] != name:
+            self._shaped_stores[name] = value
+
     def load_cell(self, name: str, dtype: torch.dtype) -> Value:
         self._cells[name] = dtype
         return node("cell", (), "f64", Level.TENSOR, name)
@@ -88,11 +95,14 @@ class Trace:
         self._totals[name] = Total(kind, value, plain_factor)
 
     def finish(self) -> list[Round]:
-        parts = (self._stores, self._row_stores, self._line_stores, self._singles, self._columns, self._new_cells)
+        stores = self._stores, self._row_stores, self._line_stores, self._shaped_stores
+        parts = (*stores, self._singles, self._columns, self._new_cells)
         written = [*(value for part in parts for value in part.values()), *(t.value for t in self._totals.values())]
         depths: dict[Value, int] = {}
         for value in ordered(written):
-            depths[value] = max((depths[arg] for arg in value.args), default=0) + (value.op in CUTS)
+            # A shaped value never enters a pass, so a call that takes one need not wait for the next round.
+            is_cut = value.op in CUTS
+            depths[value] = max([is_cut, *(depths[arg] + (is_cut and arg.op != "shaped") for arg in value.args)])
             if value.op == "total":
                 self._fields[value] = f"total{len(self._fields)}"
             elif value.op == "over_tensors":
@@ -113,13 +123,17 @@ class Trace:
     def _round(self, k: int, cuts: list[list[Value]], scratch: _Scratch) -> Round:
         """Works backwards: the pass says what it needs of rows and lines, and all say which scalars they need."""
         is_last = k == len(cuts) - 1
-        stores = {scratch.names[_holder(cut)]: cut.args[0] for cut in cuts[k] if cut.op in _ON_SCRATCH}
+        stores = {scratch.names[holder]: x for cut in cuts[k] for holder, x in _held(cut).items() if x is not None}
         totals = {self._fields[cut]: self._total(cut) for cut in cuts[k] if cut.op == "total"}
         columns = {f"part.{cut.detail}": cut.args[0] for cut in cuts[k] if cut.op == "over_tensors"}
-        joins, row_stores, line_stores = tuple(columns), {}, {}
+        joins, row_stores, line_stores, shaped = tuple(columns), {}, {}, {}
+        for number, cut in enumerate(cuts[k]):
+            for place, x in enumerate(cut.args) if cut.op == "call" else ():
+                if x.level.is_scalar:
+                    columns[_column_of(k, number, place)] = lift(x, "f64", Level.TENSOR)
         if is_last:
             stores, totals, columns = self._stores, self._totals, dict(self._columns)
-            row_stores, line_stores = self._row_stores, self._line_stores
+            row_stores, line_stores, shaped = self._row_stores, self._line_stores, self._shaped_stores
         for_rows: dict[str, Value] = {}
         program = rows = matrices = scalars = None
         if stores or totals:
@@ -128,15 +142,15 @@ class Trace:
             body = ordered([*for_rows.values(), *row_stores.values()], _is_given)
             loads = {value: value.detail for value in body if value.op == "load"}
             rows = RowProgram(loads, self._scalars(body, columns), for_rows, row_stores)
-        waiting = {cut: scratch.names[_holder(cut)] for cut in (cuts[k - 1] if k else ()) if cut.op in _ON_SCRATCH}
+        waiting = {cut: number for number, cut in enumerate(cuts[k - 1] if k else ()) if cut.op in _ON_SCRATCH}
         spreads = {scratch.names[value]: value.args[0] for value in scratch.spreads[k]}
-        if waiting or spreads or line_stores:
+        if waiting or spreads or line_stores or shaped:
             body = ordered([*spreads.values(), *line_stores.values()], lambda x: _is_given(x) or x.op == "line_sum")
-            calls = {name: cut.detail for cut, name in waiting.items() if cut.op == "matrix"}
-            sums = {cut: name for cut, name in waiting.items() if cut.op == "line_sum"}
+            calls = [_call(cut, k - 1, number, scratch) for cut, number in waiting.items() if cut.op == "call"]
+            sums = {cut: scratch.names[cut.args[0]] for cut in waiting if cut.op == "line_sum"}
             # These columns are numbered apart, so that tensors in different formats can share one matrix program.
             own: dict[str, Value] = {}
-            matrices = MatrixProgram(calls, sums, self._scalars(body, own, "line_scalar"), spreads, line_stores)
+            matrices = MatrixProgram(calls, sums, self._scalars(body, own, "line_scalar"), spreads, line_stores, shaped)
             columns |= own
         singles, cells = (self._singles, self._new_cells) if is_last else ({}, {})
         if singles or columns or cells:
@@ -198,7 +212,7 @@ class _Scratch:
             read = [value for value in body if _is_in_scratch(value)]
             self.spreads.append([value for value in read if value not in lives])
             lives |= {value: (lives[value][0] if value in lives else 3 * k + 1, 3 * k + 2) for value in read}
-            lives |= {_holder(cut): (3 * k + 2, 3 * k + 3) for cut in cuts[k] if cut.op in _ON_SCRATCH}
+            lives |= {holder: (3 * k + 2, 3 * k + 3) for cut in cuts[k] for holder in _held(cut)}
         self.names: dict[Value, str] = {}
         self.arrays: dict[str, Array] = {}
         ends: dict[str, int] = {}
@@ -211,12 +225,38 @@ class _Scratch:
 
 def _inputs(cuts: list[Value]) -> list[Value]:
     """What a pass must compute for these."""
-    return [cut.args[0] for cut in cuts if cut.op != "over_tensors"]
+    totals = [cut.args[0] for cut in cuts if cut.op == "total"]
+    return totals + [x for cut in cuts for x in _held(cut).values() if x is not None]
 
 
-def _holder(cut: Value) -> Value:
-    """What stands for the cut's scratch array. The sums of one value's rows and of its columns share one."""
-    return cut if cut.op == "matrix" else cut.args[0]
+def _held(cut: Value) -> dict[Value, Value | None]:
+    """What stands for each of the cut's scratch arrays, and what a pass writes there.
+
+    The sums of one value's rows and of its columns share one.
+    """
+    if cut.op == "call":
+        return {slot(cut, k): cut.args[k] if k < cut.detail.filled else None for k in range(cut.detail.slots)}
+    return {cut.args[0]: cut.args[0]} if cut.op == "line_sum" else {}
+
+
+def _column_of(round: int, number: int, place: int) -> str:
+    return f"call{round}.{number}.{place}"
+
+
+def _call(cut: Value, round: int, number: int, scratch: _Scratch) -> MatrixCall:
+    def resolved(port: Port) -> Port:
+        if port.kind == "elements":
+            return Port(port.kind, scratch.names[slot(cut, port.at)])
+        if port.kind == "scalar":
+            return Port(port.kind, _column_of(round, number, port.at))
+        return Port(port.kind, cut.args[port.at]) if port.kind == "shaped" else port
+
+    form = cut.detail
+    shaped = {k: shaped_result(cut, k) for k, port in enumerate(form.results) if port.kind == "shaped"}
+    results = tuple(Port("shaped", shaped[k]) if k in shaped else resolved(p) for k, p in enumerate(form.results))
+    models = {value: cut.args[form.results[k].at] for k, value in shaped.items()}
+    when = None if form.when is None else _column_of(round, number, form.when)
+    return MatrixCall(form.function, tuple(map(resolved, form.arguments)), results, models, when, form.is_tuple)
 
 
 def _dtype(value: Value) -> torch.dtype:

@@ -10,7 +10,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, ParamSpec, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, ParamSpec, TypeAlias, TypeVar
 
 Type: TypeAlias = Literal["f64", "f32", "i64", "i32", "bool"]
 Number: TypeAlias = "Value | float"
@@ -21,6 +21,7 @@ BLOCK = 64
 _WIDTHS = {"i32": 32, "i64": 64}
 _USE_OURS = "use operators, and the functions of fusedstep.rules"
 _P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 on_tensors: ContextVar[object] = ContextVar("on_tensors", default=None)
 """While a rule runs on plain tensors: an object with a method for each `operation`."""
@@ -224,7 +225,7 @@ def single(name: str) -> Value:
 
 def _constant(x: object, type: Type, level: Level) -> Value:
     if not isinstance(x, numbers.Real):
-        raise TypeError(f"a traced value can be combined with numbers and other traced values, not with {x!r:.80}")
+        raise TypeError(f"a traced value can be combined with numbers and other traced values, not with {x!r:.100}")
     number: float = bool(x) if type == "bool" else float(x)
     if width := _WIDTHS.get(type):  # an integer may be written as an unsigned bit pattern
         number = (math.trunc(x) + 2 ** (width - 1)) % 2**width - 2 ** (width - 1)
@@ -294,11 +295,11 @@ def like(model: Value, x: Number) -> Value:
     return lift(x, _type(model), model.level)
 
 
-def operation(function: Callable[_P, Value]) -> Callable[_P, Value]:
+def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Marks a function of the public language. rules/custom/eager.py has its twin for plain tensors."""
 
     @functools.wraps(function)
-    def either(*args: _P.args, **keywords: _P.kwargs) -> Value:
+    def either(*args: _P.args, **keywords: _P.kwargs) -> _R:
         return getattr(on_tensors.get(), function.__name__, function)(*args, **keywords)
 
     return either

@@ -10,53 +10,30 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache, partial
 from operator import attrgetter
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from fusedstep.backends.base import is_dense
-from fusedstep.compiler import passes
-from fusedstep.compiler.programs import Round, scratch_of
-from fusedstep.compiler.reductions import MatrixFunction
+from fusedstep.compiler.formats import floats
+from fusedstep.compiler.programs import MatrixCall, Round, scratch_of
 from fusedstep.compiler.rule import Rule
 from fusedstep.engine.guards.scan import Look
-from fusedstep.parallel import shards
-from fusedstep.parallel.owners import Copies
+from fusedstep.engine.stacks import MatrixTensor, Stack
+from fusedstep.parallel import owners, placement, shards
+from fusedstep.parallel.placement import Placement
+from fusedstep.parallel.twins import Copies
+from fusedstep.state.layout import check_matrices
 
 _CPU_BUCKET, _DEVICE_BUCKET = 2**22, 2**24  # elements for each rank: a CPU wants its cache, a GPU few launches
-_MOST_RANKS = 8  # beyond which a bucket does not grow
+_MOST_TWINS = 8  # each of which holds all of a bucket, so beyond these it does not grow
 WORKSPACE = 6  # times a bucket: what a matrix function and the collectives around it may need besides
 
 _T = TypeVar("_T")
-
-
-class MatrixTensor(NamedTuple):
-    """A trainable tensor whose rule works on matrices. It need not have had a gradient."""
-
-    param_index: int
-    param: torch.Tensor
-    rounds: list[Round]  # of its outline
-    shape: tuple[int, int, int]  # of the whole tensor, as matrices, rows and columns
-    look: Look  # of this rank's part
-
-
-def check_matrices(name: str, param: torch.Tensor, rule: Rule) -> None:
-    try:
-        if param.is_complex():
-            raise ValueError("it is complex")
-        shape = rule.matrices(tuple(param.shape))
-        if math.prod(shape) != param.numel() or len(shape) < 2:
-            raise ValueError(f"its shape {list(param.shape)} cannot be seen as {list(shape)}")
-        is_sharded = shards.row_group(param) is not None
-        if is_sharded and passes.needs(rule).lines and math.prod(param.shape[1:]) % max(shape[-1], 1):
-            raise ValueError("its shards cut a row, so its rows and columns have no means; see `for_shape`")
-    except ValueError as error:
-        raise ValueError(f"{name} cannot be updated as a matrix: {error}") from None
 
 
 def member(index: int, param: torch.Tensor, rule: Rule, rounds: list[Round]) -> MatrixTensor | None:
@@ -65,51 +42,47 @@ def member(index: int, param: torch.Tensor, rule: Rule, rounds: list[Round]) -> 
     if weight.layout is torch.strided and not weight.is_meta:
         with contextlib.suppress(ValueError):
             check_matrices("", param, rule)
-            *batch, rows, columns = rule.matrices(tuple(param.shape))
-            return MatrixTensor(index, param, rounds, (math.prod(batch), rows, columns), Look.of(weight))
+            return MatrixTensor(index, param, rounds, tuple(rule.matrices(tuple(param.shape))), Look.of(weight))
     return None
 
 
-@dataclass(eq=False)
-class Stack:
-    """Tensors of one shape, side by side in each scratch array."""
-
-    shape: tuple[int, int, int]  # of each whole tensor, as matrices, rows and columns
-    first_row: int  # of this rank's shard, counted through all matrices
-    local: torch.Size
-    strides: tuple[int, ...]
-    members: list[MatrixTensor] = field(default_factory=list)
-    scratch: dict[str, torch.Tensor] = field(default_factory=dict)  # each [members, *local]
-
-    @property
-    def size(self) -> int:
-        """Padded, so that the next stack is aligned."""
-        return -(-len(self.members) * self.local.numel() // 64) * 64
-
-    def pieces(self, flat: torch.Tensor) -> Iterator[tuple[tuple[slice, slice, slice], torch.Tensor]]:
-        """Cuts contiguous scratch into blocks [tensors, matrices, rows, columns], each with its index in the whole.
-
-        There is one, unless a shard begins or ends inside a matrix.
-        """
-        _, rows, columns = self.shape
-        flat, at, done = flat.view(len(flat), -1), self.first_row, 0
-        while (left := flat.shape[1] // max(columns, 1) - done) > 0:
-            matrix, row = divmod(at, rows)
-            count, height = (left // rows, rows) if row == 0 and left >= rows else (1, min(left, rows - row))
-            block = flat[:, done * columns : (done + count * height) * columns].unflatten(1, (count, height, columns))
-            yield (slice(None), slice(matrix, matrix + count), slice(row, row + height)), block
-            at += count * height
-            done += count * height
+def _calls(rounds: list[Round]) -> list[MatrixCall]:
+    return [call for each in rounds if each.matrices for call in each.matrices.calls]
 
 
-@dataclass(eq=False)
+def waits(rounds: list[Round]) -> bool:
+    """Whether the host must know which tensors are updated, as their own numbers or moments enter a call."""
+    kinds = {port.kind for call in _calls(rounds) for port in (*call.arguments, *call.results)}
+    is_periodic = any(call.when for call in _calls(rounds))
+    return is_periodic or bool(kinds & {"scalar", "shaped"}) or any(r.matrices and r.matrices.shaped for r in rounds)
+
+
+def may_raise(rounds: list[Round]) -> bool:
+    """Our own functions say that they fail only for want of memory, which a step reserves for them."""
+    return waits(rounds) or not all(getattr(call.function, "never_raises", False) for call in _calls(rounds))
+
+
 class Bucket:
-    rounds: list[Round]
-    device: torch.device
-    group: dist.ProcessGroup | None  # the ranks that share its work
-    is_sharded: bool  # among them; or each has it all
-    stacks: list[Stack]
-    runs_ahead: bool = False  # its early rounds and its matrix calls come before the step's first write
+    """All its tensors are cut by the same ranks, and have the same twins."""
+
+    runs_ahead = False  # its early rounds and its matrix calls come before the step's first write
+
+    def __init__(self, members: list[MatrixTensor], twins: dist.ProcessGroup | None, copies: Copies | None) -> None:
+        self.rounds = members[0].rounds
+        self.calls = _calls(self.rounds)
+        self.waits = waits(self.rounds)
+        self.may_raise = may_raise(self.rounds)
+        self.device = members[0].look.device
+        self.dtype = floats.arithmetic(members[0].param.dtype)
+        self.stacks = _stack(members)
+        self.twins = twins  # the ranks that have the same matrices, and may share the work on them
+        self.may_ask_twins: Callable[[], bool] = copies.step_together if copies else lambda: True
+        self.is_sharded = bool(self.stacks[0].placement.cuts)
+        self.owners = self.stacks[0].for_calls(None).ranks  # that have parts of the same matrices
+        counts, costs = [len(stack.members) for stack in self.stacks], [stack.cost for stack in self.stacks]
+        for stack, hands in zip(self.stacks, owners.deal(counts, costs, self.owners), strict=True):
+            stack.hands = hands
+        self.deal_to_twins = lru_cache(8)(partial(_deal_to_twins, 1 if twins is None else twins.size()))
 
     @cached_property
     def members(self) -> list[MatrixTensor]:
@@ -121,14 +94,11 @@ class Bucket:
         return {member.param_index: (stack, k) for stack in self.stacks for k, member in enumerate(stack.members)}
 
     @cached_property
-    def functions(self) -> list[tuple[str, MatrixFunction]]:
-        """Each with the scratch array that it rewrites."""
-        return [call for each in self.rounds if each.matrices for call in each.matrices.calls.items()]
-
-    @cached_property
-    def may_raise(self) -> bool:
-        """Our own functions say that they fail only for want of memory, which a step reserves for them."""
-        return not all(getattr(function, "never_raises", False) for _, function in self.functions)
+    def joins_lines(self) -> bool:
+        """Ranks that have whole matrices need each other's lines only for a moment, which every rank keeps whole."""
+        programs = [each.matrices for each in self.rounds if each.matrices]
+        has_sums = self.is_sharded and any(program.sums for program in programs)
+        return has_sums and (self.owners > 1 or any(program.stores for program in programs))
 
     def expects(self, index: int) -> bool:
         """Whether the weight still looks as it did when the bucket was laid out."""
@@ -140,23 +110,29 @@ class Bucket:
         return {name: array[k] for name, array in stack.scratch.items()}
 
 
-def sort(members: Iterable[MatrixTensor], replicas: Copies | None, saves_memory: bool) -> list[Bucket]:
+def _deal_to_twins(twins: int, counts: tuple[tuple[Stack, int], ...]) -> list[list[int]]:
+    return owners.deal([count for _, count in counts], [stack.cost for stack, _ in counts], twins)
+
+
+def sort(
+    members: Iterable[MatrixTensor], copies: Copies | None, saves_memory: bool, has_twins: bool = True
+) -> list[Bucket]:
     """It goes by whole shapes only, so all ranks make the same buckets."""
-    copied = replicas.ids if replicas else frozenset()
     kinds: defaultdict[object, list[MatrixTensor]] = defaultdict(list)
     for each in members:
-        kinds[id(each.rounds), each.look.device, shards.placing(each.param), id(each.param) in copied].append(each)
+        is_copied = copies is not None and id(each.param) in copies.ids and not shards.is_distributed(each.param)
+        batch_dims = placement.batch_dims(each.param.shape, each.view) * shards.is_distributed(each.param)
+        kinds[id(each.rounds), each.look.device, shards.placing(each.param), batch_dims, is_copied].append(each)
     buckets = []
-    for same in kinds.values():
-        first = same[0]
-        group = splitting = shards.row_group(first.param)
-        if replicas and id(first.param) in copied and not shards.is_distributed(first.param):
-            group = replicas.group
-        # A larger bucket gives every rank work. Unless it is sharded, each of them must also hold all of it.
-        ranks = group.size() if group is not None and (splitting is not None or not saves_memory) else 1
-        is_small = first.look.device.type == "cpu" or saves_memory
-        for part in cut(same, attrgetter("shape"), limit(is_small, ranks)):
-            buckets.append(Bucket(first.rounds, first.look.device, group, splitting is not None, _stack(part)))
+    for (*_, batch_dims, is_copied), same in kinds.items():  # type: ignore[misc]
+        placed, own_copies = Placement.of(same[0].param), copies if is_copied else None
+        has_calls = bool(_calls(same[0].rounds))
+        twins = (own_copies.group if own_copies else placed.copies) if has_twins and has_calls else None
+        # A larger bucket gives every rank work. Each twin must also hold all of it.
+        sharing = 1 if twins is None or saves_memory else min(twins.size(), _MOST_TWINS)
+        most = limit(same[0].look.device.type == "cpu" or saves_memory, placed.ranks * sharing)
+        for part in cut(same, attrgetter("shape"), most, placed.below(batch_dims).ranks, sharing):
+            buckets.append(Bucket(part, twins, own_copies))
     taking_turns = [bucket for bucket in buckets if not bucket.may_raise]
     for sharers in [taking_turns, *([bucket] for bucket in buckets if bucket.may_raise)]:
         if sharers:
@@ -167,34 +143,39 @@ def sort(members: Iterable[MatrixTensor], replicas: Copies | None, saves_memory:
 
 def limit(is_small: bool, ranks: int) -> int:
     """The elements of a bucket that this many ranks share."""
-    return (_CPU_BUCKET if is_small else _DEVICE_BUCKET) * min(ranks, _MOST_RANKS)
+    return (_CPU_BUCKET if is_small else _DEVICE_BUCKET) * ranks
 
 
-def cut(things: list[_T], shape_of: Callable[[_T], tuple[int, ...]], most: int) -> list[list[_T]]:
-    """Fills each bucket with the largest that are left, up to `most` elements or with one alone."""
-    parts: list[list[_T]] = []
-    size = math.inf
+def cut(
+    things: list[_T], shape_of: Callable[[_T], tuple[int, ...]], most: int, owners: int = 1, twins: int = 1
+) -> list[list[_T]]:
+    """Fills each bucket with the largest that are left, up to `most` elements.
+
+    It takes more until all owners have equally many, and up to half as much again if their twins then have, too.
+    """
+    parts: list[list[_T]] = [[]]
+    size = 0
     for thing in sorted(things, key=lambda thing: (math.prod(shape_of(thing)), shape_of(thing)), reverse=True):
-        elements = math.prod(shape_of(thing))
-        if size + elements > most:
+        elements, count = math.prod(shape_of(thing)), len(parts[-1])
+        room = most * (1.5 if count % (owners * twins) else 1)
+        if size + elements > room and count and not count % owners:
             parts.append([])
             size = 0
         parts[-1].append(thing)
         size += elements
-    return parts
+    return parts if things else []
 
 
 def _stack(members: list[MatrixTensor]) -> list[Stack]:
     stacks: dict[object, Stack] = {}
     for each in members:
         weight = shards.local(each.param)
-        # Scratch lies in memory as the weight does, so that a kernel can walk the two together.
-        in_order = weight.is_contiguous() or not is_dense(weight)
+        # Scratch lies in memory as the weight does, so that a kernel can walk the two together. Ranks must agree on it.
+        in_order = weight.is_contiguous() or not is_dense(weight) or shards.is_distributed(each.param)
         strides = torch.empty(weight.shape, device="meta").stride() if in_order else weight.stride()
-        key = each.param.shape, each.shape, strides
+        key = each.param.shape, each.view, strides
         if key not in stacks:
-            first_row = shards.first_element(each.param) // max(each.shape[2], 1)
-            stacks[key] = Stack(each.shape, first_row, weight.shape, strides)
+            stacks[key] = Stack(each, strides)
         stacks[key].members.append(each)
     return list(stacks.values())
 

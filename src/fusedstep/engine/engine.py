@@ -6,11 +6,13 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 
-from fusedstep.compat import modes
+from fusedstep.compat import modes, splitters
+from fusedstep.compiler import passes
 from fusedstep.engine import cuda_graphs
 from fusedstep.engine.gradients import Gradients
 from fusedstep.engine.params import Groups
@@ -37,6 +39,7 @@ class Engine:
         self.settings = settings
         self.groups = groups
         self.store = Store(settings.seed)
+        self.history = splitters.GroupHistory()
         self.lock = threading.RLock()  # a second thread waits for the first one's step
         self.view: str | None = None  # the name of the context that has put other values in place of the weights
         self.planner: Planner | None = None
@@ -135,6 +138,7 @@ class Engine:
         if devices.is_capturing():
             cuda_graphs.refuse("this step", cuda_graphs.WARM_UP)
         if planner is None or not is_served:
+            self._refuse_split_groups()
             planner = self.planner = Planner(self.store, self.groups, self.settings, mode, planner)
         for _ in range(2):  # first for new tensors, and then for those that have changed
             with modes.set_aside():
@@ -145,6 +149,24 @@ class Engine:
             raise RuntimeError("a weight or its state changed while the step was being planned")
         self._disarm_stale_graphs()
         return planner
+
+    def _refuse_split_groups(self) -> None:
+        settings, statics = self.settings, self.groups.statics
+        over_groups = {
+            "clipping": settings.needs_global_norm,
+            "the schedule": settings.schedule is not None or bool(settings.ema_warmup),
+            "the rule's sums over all tensors": any(passes.needs(each.rule).all_tensors for each in statics),
+        }
+        over_tensors = over_groups | {
+            "clipping": settings.needs_global_norm or not (settings.clip is None or settings.clipping.clamps),
+            "the schedule": False,
+            "the rule, which needs whole tensors,": any(
+                passes.needs(each.rule).whole_tensor or passes.cell_keys(each.rule) or each.tensor_limit is not None
+                for each in statics
+            ),
+        }
+        causes = (next(compress(found, found.values()), None) for found in (over_tensors, over_groups))
+        self.history.check(self.groups.shared_numbers.groups, *causes)
 
     def conclude(self, result: Result) -> None:
         """Commits a step's result to the store, or queues it there if the host does not have it yet."""

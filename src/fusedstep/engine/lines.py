@@ -1,83 +1,139 @@
 """Computes a bucket's *lines*: the values that have one number for each row, column or matrix.
 
-They are small, so every rank holds and computes all of them. Each has four dimensions, or none: tensors, matrices, rows
-and columns.
+They are small, so every rank holds and computes all of them. A stack's line has four dimensions: tensors, matrices,
+rows and columns. The lines of small stacks are joined into one vector, so that many shapes cost few operations.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fusedstep.backends.torch.interpreter import DTYPES, Tape, compute
 from fusedstep.compat import internals
 from fusedstep.compiler.programs import MatrixProgram
 from fusedstep.compiler.values import Level, Value, ordered
-from fusedstep.engine.buckets import Bucket, Stack
+from fusedstep.engine.buckets import Bucket
 from fusedstep.engine.buffers import Buffers
-from fusedstep.engine.step_tensors import StepTensors
-from fusedstep.parallel import ranks
+from fusedstep.engine.stacks import StackInStep, rows_of, write_rows
+from fusedstep.parallel import owners, ranks
 from fusedstep.util import devices
 
+_SMALL = 2**12  # numbers in a stack's lines
 
-class StackInStep:
-    """The tensors of a stack that one step works on, and the lines that it has computed of them so far."""
 
-    def __init__(self, stack: Stack, present: list[int], takes_all: bool) -> None:
-        self.stack = stack
-        self.present = present  # the members that have a gradient on this rank
-        self.chosen = range(len(stack.members)) if takes_all else present
-        self.is_whole = len(self.chosen) == len(stack.members)
-        self.known: dict[Value, torch.Tensor] = {}
+class _Sheet:
+    """Where the lines of some stacks lie in a tensor. Those of a lone stack keep their dimensions, and broadcast."""
 
-    def take(self, by_member: torch.Tensor) -> torch.Tensor:
-        """The chosen part, as a copy unless that is all."""
-        return by_member if self.is_whole else torch.stack([by_member[k] for k in self.chosen])
+    def __init__(self, stacks: Sequence[StackInStep], device: torch.device) -> None:
+        self._device = device
+        self._is_joined = len(stacks) > 1
+        self._shapes: dict[Level, list[tuple[int, ...]]] = {}
+        for each in stacks:
+            count, (matrices, rows, columns) = len(each.chosen), each.stack.shape
+            shapes = {Level.TENSOR: (1, 1, 1), Level.MATRIX: (matrices, 1, 1)}
+            for level, shape in (
+                shapes | {Level.ROW: (matrices, rows, 1), Level.COLUMN: (matrices, 1, columns)}
+            ).items():
+                self._shapes.setdefault(level, []).append((count, *shape))
+        self._sizes = {level: list(map(math.prod, shapes)) for level, shapes in self._shapes.items()}
+        self._indices: dict[tuple[Level, Level], Tensor] = {}
+        self._params = np.array([each.stack.members[k].param_index for each in stacks for k in each.chosen])
+        self._params_on: dict[torch.device, Tensor] = {}
 
-    def clear_absent(self, name: str) -> None:
-        for k in set(self.chosen).difference(self.present):
-            self.stack.scratch[name][k].zero_()
+    def new(self, level: Level, dtype: torch.dtype) -> Tensor:
+        shape = sum(self._sizes[level]) if self._is_joined else self._shapes[level][0]
+        return torch.empty(shape, dtype=dtype, device=self._device)
 
-    def shape(self, level: Level) -> tuple[int, ...]:
-        matrices, rows, columns = self.stack.shape
-        return (len(self.chosen), matrices, *((rows, 1) if level is Level.ROW else (1, columns)))
+    def views(self, line: Tensor, level: Level) -> list[Tensor]:
+        """One for each stack."""
+        if not self._is_joined or not line.dim():
+            return [line.expand(shape) for shape in self._shapes[level]]
+        return [*map(Tensor.view, line.split(self._sizes[level]), self._shapes[level])]
+
+    def by_tensor(self, line: Tensor, level: Level) -> Sequence[Tensor]:
+        if not self._is_joined:
+            return line.unbind()
+        return line.split_with_sizes([math.prod(shape) for count, *shape in self._shapes[level] for _ in range(count)])
+
+    def widen(self, line: Tensor, level: Level, wanted: Level) -> Tensor:
+        """Repeats each tensor's or matrix's number."""
+        if level is wanted or not self._is_joined or not line.dim():
+            return line
+        if (level, wanted) not in self._indices:
+            sizes = self._sizes[level]
+            repeats = np.repeat(np.array(self._sizes[wanted]) // np.maximum(sizes, 1), sizes)
+            self._indices[level, wanted] = devices.upload(np.arange(len(repeats)).repeat(repeats), self._device)
+        return line.index_select(0, self._indices[level, wanted])
+
+    def pick(self, column: Tensor, dtype: torch.dtype, level: Level) -> Tensor:
+        """From a number for each parameter."""
+        if column.device not in self._params_on:
+            self._params_on[column.device] = devices.upload(self._params, column.device)
+        numbers = devices.move(column.index_select(0, self._params_on[column.device]).to(dtype), self._device)
+        return self.widen(numbers, Level.TENSOR, level) if self._is_joined else numbers.view(-1, 1, 1, 1)
+
+
+class _Page:
+    """A sheet in one step, with the lines that have been computed so far."""
+
+    def __init__(self, sheet: _Sheet, stacks: Sequence[StackInStep]) -> None:
+        self.sheet = sheet
+        self.stacks = stacks
+        self.known: dict[Value, Tensor] = {}
+
+    def views(self, node: Value) -> list[Tensor]:
+        """An operation between a row's and a column's number is made here, for one stack at a time."""
+        if node.level is Level.OUTER and node.op != "given":
+            return [compute(node, *operands) for operands in zip(*map(self.views, node.args), strict=True)]
+        return self.sheet.views(self.known[node], _level(node))
+
+
+def _level(node: Value) -> Level:
+    return node.level if node.level in (Level.ROW, Level.COLUMN) else Level.MATRIX
 
 
 class Lines:
-    def __init__(self, bucket: Bucket, buffers: Buffers, tensors: StepTensors) -> None:
+    def __init__(self, bucket: Bucket, buffers: Buffers) -> None:
         self._bucket = bucket
         self._buffers = buffers
-        self._tensors = tensors
-        self._indices = {
-            stack: devices.upload(np.array([member.param_index for member in stack.members]), buffers.device)
-            for stack in bucket.stacks
-        }
         self._computed: set[Value] = set()  # by the rounds that are recorded already
+        self._sheets: dict[object, _Sheet] = {}  # those of the last step
+        self._pages: list[_Page] = []
 
-    def sum(self, program: MatrixProgram, stacks: list[StackInStep]) -> None:
-        for each in stacks:
-            sources = {}
-            for name in set(program.sums.values()):
-                each.clear_absent(name)
-                sources[name] = each.take(each.stack.scratch[name]).contiguous()
+    def begin(self, stacks: Sequence[StackInStep]) -> None:
+        is_small = [len(each.chosen) * each.stack.shape[0] * sum(each.stack.shape[1:]) <= _SMALL for each in stacks]
+        parts = [[each] for each, flag in zip(stacks, is_small, strict=True) if not flag]
+        parts += [[each for each, flag in zip(stacks, is_small, strict=True) if flag]] * any(is_small)
+        keys = [tuple((each.stack, *each.chosen) for each in part) for part in parts]
+        earlier, device = self._sheets, self._bucket.device
+        self._sheets = {key: earlier.get(key) or _Sheet(part, device) for key, part in zip(keys, parts, strict=True)}
+        self._pages = [*map(_Page, self._sheets.values(), parts)]
+
+    def sum(self, program: MatrixProgram) -> None:
+        for page in self._pages:
+            sources = {name: [_block(each, name) for each in page.stacks] for name in set(program.sums.values())}
             for node, name in program.sums.items():
-                result = each.known[node] = sources[name].new_zeros(each.shape(node.level))
-                for index, block in each.stack.pieces(sources[name]):
-                    if node.level is Level.ROW:
-                        result[index] = block.sum(3, keepdim=True)
-                    else:
-                        result[index[:2]] = block.sum(2, keepdim=True)
+                line = page.known[node] = page.sheet.new(node.level, DTYPES[node.type])
+                if self._bucket.is_sharded:
+                    line.fill_(_NEUTRAL[node.detail])
+                for each, block, out in zip(page.stacks, sources[name], page.views(node), strict=True):
+                    _reduce(each, block, node, out)
 
-    def join(self, program: MatrixProgram, stacks: list[StackInStep]) -> None:
-        assert self._bucket.group is not None
-        sums = [each.known[node].view(-1) for each in stacks for node in program.sums]
-        joined = ranks.gather(torch.cat(sums), self._bucket.group).sum(0)
-        internals.copy_all(sums, joined.split(list(map(len, sums))))
+    def join(self, program: MatrixProgram) -> None:
+        found = [(node.detail, page.known[node].view(-1)) for page in self._pages for node in program.sums]
+        for cut in self._bucket.stacks[0].placement.cuts if found else ():
+            gathered = ranks.gather(torch.cat([line for _, line in found]), cut.group)
+            for (kind, line), part in zip(found, gathered.split([len(line) for _, line in found], 1), strict=True):
+                _REDUCTIONS[kind](part, 0, out=line)
 
-    def computing(self, program: MatrixProgram) -> Callable[[list[StackInStep]], None]:
+    def computing(self, program: MatrixProgram) -> Callable[[], None]:
         """What fills the scratch arrays that the next pass reads, and stores the moments. Call it round by round."""
         self._buffers.declare(program.scalars.values())
         earlier = set(self._computed)
@@ -85,70 +141,116 @@ class Lines:
         def is_input(node: Value) -> bool:
             return node in earlier or node in program.scalars or node.op == "line_sum"
 
-        spread = [factor for line in program.spreads.values() for factor in _factors(line)]
-        nodes = ordered([*spread, *program.stores.values()], is_input)
+        nodes = ordered([*program.spreads.values(), *program.stores.values()], is_input)
+        nodes = [node for node in nodes if node.level is not Level.OUTER or node.op == "given"]
         self._computed.update(nodes)
         return partial(self._compute, program, Tape(nodes, is_input))  # all are kept, for later rounds
 
-    def _compute(self, program: MatrixProgram, tape: Tape, stacks: list[StackInStep]) -> None:
-        for each in stacks:
-            tape.run(partial(self._read, program, each), compute, each.known)
+    def _compute(self, program: MatrixProgram, tape: Tape) -> None:
+        for page in self._pages:
+            tape.run(partial(self._read, program, page), partial(_operate, page.sheet), page.known)
             for name, line in program.spreads.items():
-                _spread([each.known[factor] for factor in _factors(line)], each, each.stack.scratch[name])
+                # A product of a row's and a column's number needs no temporary of the tensor's size.
+                factors = line.args if line.level is Level.OUTER and line.op == "mul" else (line,)
+                for each, *own in zip(page.stacks, *map(page.views, factors), strict=True):
+                    _spread(own, each, each.stack.scratch[name])
             for key, line in program.stores.items():
-                self._store(key, each.known[line], each)
+                self._store(key, line, page)
 
-    def _read(self, program: MatrixProgram, each: StackInStep, node: Value) -> torch.Tensor:
-        if node in each.known:
-            return each.known[node]
+    def _read(self, program: MatrixProgram, page: _Page, node: Value) -> Tensor:
+        if node in page.known:
+            return page.known[node]
         if node in program.scalars:
-            return self._column(program.scalars[node], each, DTYPES[node.type])
+            return page.sheet.pick(self._buffers.field(program.scalars[node]), DTYPES[node.type], _level(node))
         if node.op == "constant":
             return torch.full((), node.detail, dtype=DTYPES[node.type], device=self._bucket.device)
-        return self._load(node.detail, each, each.shape(node.level), DTYPES[node.type])
+        return _load(node.detail, page, node)
 
-    def _column(self, name: str, each: StackInStep, dtype: torch.dtype) -> torch.Tensor:
-        numbers = self._buffers.field(name).index_select(0, each.take(self._indices[each.stack])).to(dtype)
-        return devices.move(numbers, self._bucket.device).view(-1, 1, 1, 1)
-
-    def _load(self, key: str, each: StackInStep, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        stacked = torch.zeros(shape, dtype=dtype, device=self._bucket.device)
-        moments, rows = self._pair(key, stacked, each)
-        if moments:
-            internals.copy_all(rows, moments)
-        return stacked
-
-    def _store(self, key: str, new: torch.Tensor, each: StackInStep) -> None:
-        if not each.present:
-            return
-        old = next((x for node, x in each.known.items() if node.op == "load" and node.detail == key), None)
-        if old is None:
-            old = self._load(key, each, tuple(new.shape), new.dtype)
-        internals.copy_all(*self._pair(key, new.where(self._column("go", each, torch.bool), old), each))
-
-    def _pair(
-        self, key: str, stacked: torch.Tensor, each: StackInStep
-    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """The moments of the tensors that have a gradient, and their rows in `stacked`."""
-        moments = [self._tensors.entry(each.stack.members[k].param_index)[key] for k in each.present]
-        rows = each.present if each.is_whole else range(len(moments))
-        return moments, [stacked[row].view(moment.shape) for row, moment in zip(rows, moments, strict=True)]
+    def _store(self, key: str, line: Value, page: _Page) -> None:
+        old = next((x for node, x in page.known.items() if node.op == "load" and node.detail == key), None)
+        go = page.sheet.pick(self._buffers.field("go"), torch.bool, line.level)
+        new = page.known[line].where(go, _load(key, page, line) if old is None else old)
+        if (pairs := _pairs(key, new, line.level, page))[0]:
+            internals.copy_all(*pairs)
 
 
-def _factors(line: Value) -> tuple[Value, ...]:
-    """A product of a row's and a column's number is spread from the two, with no temporary of the tensor's size."""
-    return line.args if line.level is Level.OUTER and line.op == "mul" else (line,)
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "max": torch.amax}
+_NEUTRAL = {"sum": 0.0, "max": -math.inf}
 
 
-def _spread(factors: list[torch.Tensor], each: StackInStep, scratch: torch.Tensor) -> None:
-    count = len(each.chosen)
-    first, *second = (factor.expand(count, *each.stack.shape) for factor in factors)
-    is_direct = each.is_whole and scratch.is_contiguous()
-    flat = scratch if is_direct else scratch.new_empty(count, *scratch.shape[1:])
-    for index, block in each.stack.pieces(flat):
-        if second:
-            torch.mul(first[index], second[0][index], out=block)
-        else:
-            block.copy_(first[index])
+def _operate(sheet: _Sheet, node: Value, *operands: Tensor) -> Tensor:
+    if node.op != "line_total":
+        return compute(
+            node, *(sheet.widen(x, _level(arg), node.level) for x, arg in zip(operands, node.args, strict=True))
+        )
+    totals = sheet.new(Level.MATRIX, operands[0].dtype)
+    for line, out in zip(sheet.views(operands[0], node.args[0].level), sheet.views(totals, Level.MATRIX), strict=True):
+        if line.numel():
+            _REDUCTIONS[node.detail](line, (2, 3), keepdim=True, out=out)
+    return totals
+
+
+def _load(key: str, page: _Page, like: Value) -> Tensor:
+    line = page.sheet.new(like.level, DTYPES[like.type])
+    if any(len(each.present) < len(each.chosen) for each in page.stacks):
+        line.zero_()
+    moments, rows = _pairs(key, line, like.level, page)
+    if moments:
+        internals.copy_all(rows, moments)
+    return line
+
+
+def _pairs(key: str, line: Tensor, level: Level, page: _Page) -> tuple[list[Tensor], list[Tensor]]:
+    """The moments of the tensors that have a gradient, and their places in `line`."""
+    moments = [moment for each in page.stacks for moment in each.moments(key)]
+    places = page.sheet.by_tensor(line, level)
+    if len(moments) < len(places):
+        places = list(compress(places, (k in each.present for each in page.stacks for k in each.chosen)))
+    return moments, [place.view(moment.shape) for place, moment in zip(places, moments, strict=True)]
+
+
+def _block(each: StackInStep, name: str) -> Tensor:
+    """The chosen tensors' scratch, as [tensors, matrices, rows, columns] if this rank's part is such a block."""
+    each.clear_absent(name)
+    part, window = rows_of(each.stack.scratch[name], each.chosen), each.stack.window
+    return part if window is None else part.reshape(len(part), *(side.stop - side.start for side in window))
+
+
+def _reduce(each: StackInStep, block: Tensor, node: Value, out: Tensor) -> None:
+    stack, reduce, dim = each.stack, _REDUCTIONS[node.detail], 3 if node.level is Level.ROW else 2
+    if not block.numel():
+        out.fill_(_NEUTRAL[node.detail])
+    elif stack.window is None:  # the part is laid into a whole tensor, for one at a time
+        whole = block.new_full(stack.placement.shape, _NEUTRAL[node.detail])
+        for part, own in zip(block, out, strict=True):
+            for box in stack.placement.boxes(stack.placement.own):
+                whole[box.in_whole] = part[box.in_part]
+            reduce(whole.view(stack.shape), dim - 1, keepdim=True, out=own)
+    elif stack.placement.cuts:
+        matrices, rows, columns = stack.window
+        out[(slice(None), matrices, rows) if dim == 3 else (slice(None), matrices, slice(None), columns)] = reduce(
+            block, dim, keepdim=True
+        )
+    else:
+        reduce(block, dim, keepdim=True, out=out)
+
+
+def _spread(factors: Sequence[Tensor], each: StackInStep, scratch: Tensor) -> None:
+    """Fills the chosen tensors' scratch with the product of these lines."""
+    stack, count = each.stack, len(each.chosen)
+    if stack.window is None:
+        for k, *own in zip(each.chosen, *factors, strict=True):
+            whole = math.prod(own[1:], start=own[0]).expand(stack.shape).reshape(1, *stack.placement.shape)
+            scratch[k] = owners.part_of(whole, stack.placement, stack.placement.own)[0]
+        return
+    if stack.placement.cuts:
+        factors = [factor.expand(count, *stack.shape)[(slice(None), *stack.window)] for factor in factors]
+    is_direct = count == len(scratch) and scratch.is_contiguous()
+    part = scratch if is_direct else scratch.new_empty(count, *stack.local)
+    block = part.view(count, *(side.stop - side.start for side in stack.window))
+    if len(factors) > 1:
+        torch.mul(*factors, out=block)
+    else:
+        block.copy_(factors[0])
     if not is_direct:
-        internals.copy_all([scratch[k] for k in each.chosen], flat.unbind())
+        write_rows(scratch, each.chosen, part)

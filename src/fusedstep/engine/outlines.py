@@ -28,8 +28,11 @@ class Outline:
     indices: list[int]
 
 
-def of(groups: Groups, clamps: bool) -> list[Outline]:
-    """A parameter that does not suit its rule is left out. It is refused if it ever has a gradient."""
+def of(groups: Groups, clamps: bool, others_differ: bool) -> list[Outline]:
+    """A parameter that does not suit its rule is left out. It is refused if it ever has a gradient.
+
+    Where other ranks have other parameters, each group's rule has an outline, even if the group is empty here.
+    """
     outlines: dict[tuple[Rule, torch.dtype], Outline] = {}
     by_kind: dict[object, Outline | None] = {}
     for index, (g, param) in enumerate(zip(groups.param_list.groups, groups.param_list.params, strict=True)):
@@ -40,6 +43,8 @@ def of(groups: Groups, clamps: bool) -> list[Outline]:
             by_kind[kind] = _find(outlines, groups.options[g].rule, param, clamps)
         if (outline := by_kind[kind]) is not None:
             outline.indices.append(index)
+    for options in groups.options if others_differ else ():
+        _find(outlines, options.rule, torch.empty(2, 2, dtype=torch.float32, device="meta"), clamps)
     return list(outlines.values())
 
 

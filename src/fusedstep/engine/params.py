@@ -14,7 +14,7 @@ import torch
 from fusedstep.engine import scheduling
 from fusedstep.engine.shared import SharedNumbers
 from fusedstep.options import Group, GroupOptions, Settings
-from fusedstep.parallel.owners import Copies
+from fusedstep.parallel.twins import Copies
 from fusedstep.state.progress import Progress
 
 

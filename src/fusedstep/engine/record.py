@@ -61,7 +61,9 @@ class Recorder:
         self._param_list = groups.param_list
         self._statics = groups.statics
         self._count = max(len(self._param_list.params), 1)
-        self._outlines = outlines.of(groups, settings.clipping.clamps) if mode.updates else []
+        self._outlines = (
+            outlines.of(groups, settings.clipping.clamps, settings.norm_group is not None) if mode.updates else []
+        )
         self._outline_of = {index: outline for outline in self._outlines for index in outline.indices}
         if mode.by_tensor and any(outline.needs.all_tensors for outline in self._outlines):
             raise ValueError(
@@ -112,10 +114,14 @@ class Recorder:
             if params[index].requires_grad or index in trained
         ]
         offloads = any(static.offload for static in self._statics)
-        laid_out = buckets.sort(filter(None, members), groups.replicas, offloads)
-        self._buckets = [
-            (MatrixWork(bucket, self.buffers, self.tensors), BatchSet(self._binder)) for bucket in laid_out
-        ]
+        # Replicas wait for each other's checksums, which no graph can capture. Under norm_group they are no replicas.
+        has_twins = not any(static.capturable for static in self._statics)
+        copies = groups.replicas if self._settings.norm_group is None else None
+        laid_out = buckets.sort(filter(None, members), copies, offloads, has_twins)
+        if copies is not None and any(bucket.twins is not None for bucket in laid_out):
+            copies.watch()
+        works = [MatrixWork(bucket, self.buffers, self.tensors, self._mode.by_tensor) for bucket in laid_out]
+        self._buckets = [(work, BatchSet(self._binder)) for work in works]
         self._bucket_of = {member.param_index: pair for pair in self._buckets for member in pair[0].bucket.members}
         has_other_ranks = bool(groups.replicas) or not self._param_list.is_plain
         self.shares_matrices = has_other_ranks and any(outline.needs.matrices for outline in self._outlines)
@@ -203,16 +209,18 @@ class Recorder:
         ]
         ahead: list[Item] = []
         writes = self._last_round(self._updating, "update")
-        later: list[Item] = []
+        turns = []
         for work, batches in self._buckets:
             early = self._early_rounds(batches, "update", work=work)
             last = self._last_round(batches, "update", work)
-            if work.bucket.runs_ahead:
+            if work.bucket.may_raise:
                 ahead += early
                 writes += last
-            else:  # it takes over the scratch of the bucket before it
-                later += early + last
-        ahead += matrices.agree_on_failure([work for work, _ in self._buckets], self._groups_of_ranks())
+            else:
+                turns.append(work.turn(early, last))
+        first, later = matrices.interleave(turns)
+        ahead += first
+        ahead += self._agree_on_failure()
         writes += later + self._write_back() + self._statistics()
 
         # The host can read the verdict while a long update still runs, unless that update adds to the result.
@@ -221,7 +229,7 @@ class Recorder:
             writes += download
         else:
             writes = download + writes
-        writes += self._shared.write(self._shared_keys, self.buffers)
+        writes += self._shared.write(self._shared_keys, self.buffers, self._groups_of_ranks())
         if not self._mode.updates:  # the optimizer that is not ours needs the result at the last meeting
             ahead, writes = writes, []
         has_company = self._mode.over_optimizers or not self._mode.updates
@@ -297,7 +305,9 @@ class Recorder:
                 takers.setdefault(name, []).extend(indices)
         items = [self._join_shards(dict.fromkeys(sorted(takers), 1), takers)] if takers else []
         if parts := tuple(sorted({name for each, _ in rounds for name in each.joins})):
-            program = passes.sum_over_tensors(parts)
+            if self._mesh:  # a rank that lacks its shard's gradient must add the tensor's number all the same
+                items.append(self._join_shards(dict.fromkeys(parts, ranks.ANY), gate="go"))
+            program = passes.sum_over_tensors(parts, is_gated=not self._mesh)
             items += self._for_all(program, "sum over all tensors")
             if self._settings.norm_group is not None:
                 items.append(self._join_ranks(dict.fromkeys(program.singles, 1)))
@@ -308,13 +318,15 @@ class Recorder:
             self._for_all_tensors[program] = self._binder.for_all(program, name, self._count)
         return self._for_all_tensors[program]
 
-    def _join_shards(self, orders: Mapping[str, float], takers: Mapping[str, list[int]] | None = None) -> Item:
+    def _join_shards(
+        self, orders: Mapping[str, float], takers: Mapping[str, list[int]] | None = None, gate: str = "present"
+    ) -> Item:
         """With `takers`, each column is joined for those tensors only, as others may have joined theirs already."""
         mask = None
         if takers is not None:
             flags = np.array([np.isin(np.arange(self._count), takers[name]) for name in orders])
             mask = devices.upload(flags, self.buffers.device)
-        columns, present = [*map(self.buffers.field, orders)], self.buffers.field("present")
+        columns, present = [*map(self.buffers.field, orders)], self.buffers.field(gate)
         join = partial(self._mesh.join_columns, columns, [*orders.values()], present, mask)
         return Collective(f"join over the mesh: {', '.join(orders)}", join)
 
@@ -324,9 +336,15 @@ class Recorder:
         join = partial(ranks.join_singles, singles, [*orders.values()], self._settings.norm_group)
         return Collective(f"join over norm_group: {', '.join(orders)}", join)
 
+    def _agree_on_failure(self) -> list[Item]:
+        works = [work for work, _ in self._buckets if work.bucket.may_raise]
+        # Under norm_group, only another rank may have a tensor that this rule calls a function for.
+        elsewhere = self._settings.norm_group is not None and any(buckets.may_raise(o.rounds) for o in self._outlines)
+        return matrices.agree_on_failure(works, self._groups_of_ranks()) if works or elsewhere else []
+
     def _groups_of_ranks(self) -> list[torch.distributed.ProcessGroup]:
         groups = [*self._mesh.groups, self._settings.norm_group]
-        groups += [work.bucket.group for work, _ in self._buckets if not work.bucket.is_sharded]
+        groups += [work.bucket.twins for work, _ in self._buckets]
         return [group for group in dict.fromkeys(groups) if group is not None]
 
     def _statistics(self) -> list[Item]:

@@ -12,9 +12,11 @@ from operator import methodcaller
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from fusedstep.backends.items import HostCall, Item
 from fusedstep.engine.buffers import Buffers
+from fusedstep.parallel import ranks
 from fusedstep.util import checks
 
 
@@ -31,13 +33,18 @@ class SharedNumbers:
         keys = ", ".join(starts)
         return [HostCall(f"read {keys}", partial(self._read, starts, buffers), f"the host keeps {keys}")]
 
-    def write(self, starts: Mapping[str, float], buffers: Buffers) -> list[Item]:
-        """What takes the new numbers from a step. On a GPU it waits for that step."""
+    def write(self, starts: Mapping[str, float], buffers: Buffers, groups: Sequence[dist.ProcessGroup]) -> list[Item]:
+        """What takes the new numbers from a step. On a GPU it waits for that step.
+
+        A rank that has updated nothing takes them from another in these groups.
+        """
         if not starts:
             return []
         keys = ", ".join(starts)
         columns = [buffers.field(name) for name in ("go", *(f"new.{key}" for key in starts))]
-        return [HostCall(f"write {keys}", partial(self._write, list(starts), columns), f"the host keeps {keys}")]
+        return [
+            HostCall(f"write {keys}", partial(self._write, list(starts), columns, groups), f"the host keeps {keys}")
+        ]
 
     def _read(self, starts: Mapping[str, float], buffers: Buffers) -> None:
         for key, start in starts.items():
@@ -57,11 +64,18 @@ class SharedNumbers:
         own = self._values[key]
         return next((group[key] for group in earlier if group.get(key, own) != own), own)
 
-    def _write(self, keys: list[str], columns: list[torch.Tensor]) -> None:
-        numbers = torch.stack(columns).cpu().numpy()
-        updated = numbers[0].nonzero()[0]
-        if len(updated):
-            self._values.update(zip(keys, numbers[1:, updated[0]].tolist(), strict=True))
+    def _write(self, keys: list[str], columns: list[torch.Tensor], groups: Sequence[dist.ProcessGroup]) -> None:
+        numbers = _first_updated(torch.stack(columns).cpu().T)
+        for others in groups:
+            numbers = _first_updated(ranks.gather(numbers, others))
+        is_updated, *values = numbers.tolist()
+        if is_updated:
+            self._values.update(zip(keys, values, strict=True))
         self._shown_in = list(self.groups)
         for group in self._shown_in:
             group.update(self._values)
+
+
+def _first_updated(rows: torch.Tensor) -> torch.Tensor:
+    """Each row begins with its flag. If none is set, it is the first row."""
+    return rows[int(rows[:, 0].numpy().argmax())]

@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from fusedstep.compat import ddp_search
 from fusedstep.parallel import ranks
 from fusedstep.parallel.early_sending import Sending, SendingOrder
-from fusedstep.parallel.reducer import Reducer, check_wrapper
+from fusedstep.parallel.reducer import Reducer, check_wrapper, may_join
 from fusedstep.parallel.replicas import Contribution, Joined, Replicas, Tally, are_all_empty, as_gradient_of
 from fusedstep.util import devices
 
@@ -76,7 +76,7 @@ class _Ddp(Replicas):
             reducer.sort_buckets()
 
     def join(self, tally: Tally, params: Sequence[torch.Tensor], present: Sequence[bool]) -> Joined:
-        if any(ddp._join_config.enable for ddp in self._modules):
+        if any(map(may_join, self._modules)):
             raise RuntimeError(
                 "DDP's join() is not supported: a rank that has joined would miss the Stepper's all-reduce"
             )

@@ -1,136 +1,177 @@
-"""Gives each matrix to one rank, which transforms it for all. The owners stay the same for as long as the plan."""
+"""Gives each matrix to one rank, which transforms it for all, and moves matrices to their owners and back.
+
+Tensors of one shape travel as a stack, [tensors, *part], of which each owner has a range. Where a tensor is cut along
+several dimensions of a mesh, it travels along one after the other, so no process group has to be made.
+"""
 
 from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from itertools import product
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
 from fusedstep.compat import internals
 from fusedstep.parallel import ranks
+from fusedstep.parallel.placement import Coordinates, Placement
 from fusedstep.util import devices
 
-
-class Copies(NamedTuple):
-    """Parameters, by `id`, of which every rank in `group` has the same values and gradients."""
-
-    group: dist.ProcessGroup
-    ids: frozenset[int]
-
-    @classmethod
-    def under_ddp(cls, model: torch.nn.Module) -> Copies | None:
-        for module in model.modules():
-            if isinstance(module, DistributedDataParallel):
-                named = module.module.named_parameters()
-                ids = frozenset(
-                    id(p) for name, p in named if p.requires_grad and name not in module.parameters_to_ignore
-                )
-                return cls(module.process_group, ids)
-        return None
+_Shape: TypeAlias = tuple[int, ...]
 
 
-def deal(costs: Sequence[float], count: int) -> list[list[int]]:
-    """The indices that each rank owns: the costliest first, each to the rank with the least so far."""
-    hands: list[list[int]] = [[] for _ in range(count)]
-    loads = [(0.0, rank) for rank in range(count)]
+def deal(counts: Sequence[int], costs: Sequence[float], owners: int) -> list[list[int]]:
+    """How many tensors of each stack each owner gets: the costliest first, each to the one with the least so far."""
+    hands = [[0] * owners for _ in counts]
+    loads = [(0.0, owner) for owner in range(owners)]
     for k in sorted(range(len(costs)), key=lambda k: -costs[k]):
-        load, rank = loads[0]
-        hands[rank].append(k)
-        heapq.heapreplace(loads, (load + costs[k], rank))
+        for _ in range(counts[k]):
+            load, owner = loads[0]
+            hands[k][owner] += 1
+            heapq.heapreplace(loads, (load + costs[k], owner))
     return hands
 
 
-class DealtReplicas:
-    """Tensors of which every rank has a copy. After `share`, all have their owners' bits."""
+class Route(NamedTuple):
+    """The way of one stack. All stacks that travel together are cut by the same ranks."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor], costs: Sequence[float], group: dist.ProcessGroup) -> None:
-        hands = deal(costs, group.size())
-        self.own = {k: tensors[k] for k in hands[group.rank()]}
-        self._hands = [[tensors[k] for k in hand] for hand in hands]
-        self._size = max(sum(tensor.numel() for tensor in hand) for hand in self._hands)
-        self._like = tensors[0]
-        self._group = group
+    placement: Placement
+    hands: Sequence[int]  # how many tensors each owner has, in the order of the owners' coordinates
 
-    def share(self) -> None:
-        sent = self._like.new_zeros(self._size)
-        _pack(sent, list(self.own.values()))
-        for hand, received in zip(self._hands, ranks.gather(sent, self._group), strict=True):
-            _unpack(received, hand)
+    @property
+    def own(self) -> slice:
+        """This rank's tensors."""
+        number = 0
+        for cut in self.placement.cuts:
+            number = number * cut.size + cut.own
+        return slice(start := sum(self.hands[:number]), start + self.hands[number])
 
-
-class DealtShards:
-    """Tensors of which every rank has a shard. Between `gather` and `share`, each owner has its own ones whole."""
-
-    def __init__(
-        self,
-        shards: Sequence[torch.Tensor],
-        sizes: Sequence[list[int]],
-        costs: Sequence[float],
-        group: dist.ProcessGroup,
-    ) -> None:
-        """`sizes[k][rank]` is the number of elements that a rank has of tensor k."""
-        hands = deal(costs, group.size())
-        self.own: dict[int, torch.Tensor] = {}
-        self._sizes = {k: sizes[k] for k in hands[group.rank()]}
-        self._shards = [shards[k] for hand in hands for k in hand]
-        self._to_owners = [sum(shards[k].numel() for k in hand) for hand in hands]
-        self._from_others = [sum(each[rank] for each in self._sizes.values()) for rank in range(group.size())]
-        self._group = group
-
-    def gather(self) -> None:
-        self.own = {k: self._shards[0].new_empty(sum(sizes)) for k, sizes in self._sizes.items()}
-        _exchange(self._shards, self._to_owners, self._pieces(), self._from_others, self._shards[0], self._group)
-
-    def share(self) -> None:
-        _exchange(self._pieces(), self._from_others, self._shards, self._to_owners, self._shards[0], self._group)
-        self.own = {}
-
-    def _pieces(self) -> list[torch.Tensor]:
-        """Of the whole tensors, rank by rank."""
-        split = [whole.split(self._sizes[k]) for k, whole in self.own.items()]
-        return [pieces[rank] for rank in range(self._group.size()) for pieces in split]
+    def shares(self, stage: int) -> list[int]:
+        """How many of the tensors that are here before a stage go to each rank along its cut."""
+        sizes = [cut.size for cut in self.placement.cuts]
+        here = np.reshape(self.hands, sizes)[self.placement.own[:stage]]
+        shares: list[int] = here.reshape(sizes[stage], -1).sum(1).tolist()
+        return shares
 
 
-Dealt: TypeAlias = DealtReplicas | DealtShards
+def gather(parts: Sequence[Tensor], routes: Sequence[Route]) -> Generator[None, None, list[Tensor]]:
+    """Returns this rank's tensors, whole. It yields while traffic is in flight, and needs `parts` no more by then."""
+    cuts, own = routes[0].placement.cuts, routes[0].placement.own
+    held = [[part] for part in parts]  # by stack, and by the rank that each part came from
+    for stage, cut in enumerate(cuts):
+        sources, shares = _ranks(routes, stage), [route.shares(stage) for route in routes]
+        pieces = [part.split(counts) for own_parts, counts in zip(held, shares, strict=True) for part in own_parts]
+        shapes = [
+            [
+                (counts[cut.own], *route.placement.part_shape((*source, peer, *own[stage + 1 :])))
+                for route, counts in zip(routes, shares, strict=True)
+                for source in sources
+            ]
+            for peer in range(cut.size)
+        ]
+        got = yield from _exchange(list(zip(*pieces, strict=True)), shapes, cut.group)
+        places = [range(k * len(sources), (k + 1) * len(sources)) for k in range(len(routes))]
+        held = [[of_peer[place] for place in own_places for of_peer in got] for own_places in places]
+    wholes, targets, blocks = [], [], []
+    for route, own_parts in zip(routes, held, strict=True):
+        wholes.append(own_parts[0].new_empty(len(own_parts[0]), *route.placement.shape))
+        for source, part in zip(_ranks(routes, len(cuts)), own_parts, strict=True):
+            for box in route.placement.boxes(source) if len(part) else ():
+                targets.append(wholes[-1][box.in_whole])
+                blocks.append(part[box.in_part])
+    _copy(targets, blocks)
+    return wholes
 
 
-def shard_sizes(shape: Sequence[int], count: int) -> list[int]:
-    """Of a tensor that is cut along dimension 0, as `torch.chunk` cuts it."""
-    rows = -(-shape[0] // count)
-    return [min(max(shape[0] - rank * rows, 0), rows) * math.prod(shape[1:]) for rank in range(count)]
+def scatter(wholes: Sequence[Tensor], routes: Sequence[Route]) -> Generator[None, None, list[Tensor]]:
+    """The way back. Returns this rank's part of all tensors."""
+    cuts, own = routes[0].placement.cuts, routes[0].placement.own
+    everyone = _ranks(routes, len(cuts))
+    held = [
+        part_of(whole, route.placement, rank) for whole, route in zip(wholes, routes, strict=True) for rank in everyone
+    ]
+    for stage, cut in reversed(list(enumerate(cuts))):
+        targets, shares = _ranks(routes, stage), [route.shares(stage) for route in routes]
+        shapes = [
+            [
+                (counts[peer], *route.placement.part_shape((*target, *own[stage:])))
+                for route, counts in zip(routes, shares, strict=True)
+                for target in targets
+            ]
+            for peer in range(cut.size)
+        ]
+        got = yield from _exchange([held[peer :: cut.size] for peer in range(cut.size)], shapes, cut.group)
+        held = [_joined(pieces) for pieces in zip(*got, strict=True)]
+    return held
+
+
+def part_of(wholes: Tensor, placement: Placement, rank: Coordinates) -> Tensor:
+    """Of a stack of whole tensors. It is a view if it can be."""
+    if len(boxes := placement.boxes(rank)) == 1:
+        return wholes[boxes[0].in_whole]
+    part = wholes.new_empty(len(wholes), *placement.part_shape(rank))
+    _copy([part[box.in_part] for box in boxes], [wholes[box.in_whole] for box in boxes])
+    return part
+
+
+def _ranks(routes: Sequence[Route], stages: int) -> list[Coordinates]:
+    return list(product(*(range(cut.size) for cut in routes[0].placement.cuts[:stages])))
+
+
+def _joined(pieces: Sequence[Tensor]) -> Tensor:
+    """Pieces that follow each other in memory, as those of a lone stack do, need no copy."""
+    first, count = pieces[0], sum(map(len, pieces))
+    size = math.prod(first.shape[1:])
+    if pieces[-1].storage_offset() + pieces[-1].numel() - first.storage_offset() == count * size:
+        return first.as_strided((count * size,), (1,)).view(count, *first.shape[1:])
+    return torch.cat(list(pieces))
 
 
 def _exchange(
-    sources: Sequence[torch.Tensor],
-    sent_sizes: list[int],
-    targets: Sequence[torch.Tensor],
-    received_sizes: list[int],
-    like: torch.Tensor,
-    group: dist.ProcessGroup,
-) -> None:
-    sent = like.new_empty(sum(sent_sizes))
-    _pack(sent, sources)
-    sent = devices.move(sent, ranks.device_for(group, sent.device))
-    received = sent.new_empty(sum(received_sizes))
-    dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=group)
-    _unpack(devices.move(received, like.device), targets)
+    sent: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[_Shape]], group: dist.ProcessGroup
+) -> Generator[None, None, list[list[Tensor]]]:
+    """Sends each rank its tensors, and returns those of these shapes from each."""
+    like = sent[0][0]
+    sent_sizes = [sum(map(torch.numel, tensors)) for tensors in sent]
+    sizes = [sum(map(math.prod, own)) for own in shapes]
+    outgoing = _packed([tensor for tensors in sent for tensor in tensors], sum(sent_sizes))
+    outgoing = devices.move(outgoing, ranks.device_for(group, like.device))
+    incoming = outgoing.new_empty(sum(sizes))
+    work = dist.all_to_all_single(incoming, outgoing, sizes, sent_sizes, group=group, async_op=True)
+    yield
+    work.wait()
+    flats = devices.move(incoming, like.device).split(sizes)
+    return [_unpacked(flat, own) for flat, own in zip(flats, shapes, strict=True)]
 
 
-def _parts(flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    sizes = [tensor.numel() for tensor in tensors]
-    return [part.view(tensor.shape) for part, tensor in zip(flat[: sum(sizes)].split(sizes), tensors, strict=True)]
+def share(own: Sequence[Tensor], hands: Sequence[Sequence[int]], group: dist.ProcessGroup) -> list[Tensor]:
+    """Among ranks that all have the same tensors: from each rank's range of each stack, the whole stacks."""
+    shapes = [
+        [(counts[rank], *part.shape[1:]) for part, counts in zip(own, hands, strict=True)]
+        for rank in range(group.size())
+    ]
+    gathered = ranks.gather(_packed(own, max(sum(map(math.prod, each)) for each in shapes)), group)
+    got = [_unpacked(flat, each) for flat, each in zip(gathered, shapes, strict=True)]
+    return [_joined(pieces) for pieces in zip(*got, strict=True)]
 
 
-def _pack(flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
-    if tensors:
-        internals.copy_all(_parts(flat, tensors), tensors)
+def _packed(tensors: Sequence[Tensor], size: int) -> Tensor:
+    flat = tensors[0].new_empty(size)
+    _copy(_unpacked(flat, [tuple(tensor.shape) for tensor in tensors]), tensors)
+    return flat
 
 
-def _unpack(flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
-    if tensors:
-        internals.copy_all(tensors, _parts(flat, tensors))
+def _unpacked(flat: Tensor, shapes: Sequence[_Shape]) -> list[Tensor]:
+    sizes = list(map(math.prod, shapes))
+    return [part.view(shape) for part, shape in zip(flat[: sum(sizes)].split(sizes), shapes, strict=True)]
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    pairs = [(target, source) for target, source in zip(targets, sources, strict=True) if target.numel()]
+    if pairs:
+        internals.copy_all(*map(list, zip(*pairs, strict=True)))

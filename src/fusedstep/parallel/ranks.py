@@ -7,6 +7,7 @@ alike, and all ranks get the same bits, so they cannot reach different verdicts.
 from __future__ import annotations
 
 import math
+import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,11 @@ import torch.distributed as dist
 from fusedstep.compat import internals
 from fusedstep.parallel import shards
 from fusedstep.util import devices
+
+ANY = -math.inf
+"""In the place of an order: the shards of a tensor all have the same number, if they have one."""
+
+_ABSENT = -sys.float_info.max
 
 
 def are_several() -> bool:
@@ -63,7 +69,7 @@ def join(gathered: torch.Tensor, orders: Sequence[float]) -> torch.Tensor:
 
 
 def _norm(x: torch.Tensor, p: float) -> torch.Tensor:
-    if p in (1, math.inf):
+    if p in (1, math.inf, ANY):
         return x.sum(0) if p == 1 else x.amax(0)
     unit = x.amax(0).clamp(1e-300, 1e300)  # so that nothing overflows or vanishes on the way
     norm: torch.Tensor = ((x / unit) ** p).sum(0) ** (1 / p) * unit
@@ -107,8 +113,13 @@ class Mesh:
         Where `mask`, of [columns, tensors], is false, a number stays as it is.
         """
         before = torch.stack(list(columns))
-        figures = before.where(present != 0, 0)
+        figures = before.where(present != 0, _ABSENT)
         for group, split in self._dimensions:
             gathered = gather(figures, group)
-            figures = join(gathered, orders).where(split, gathered.amax(0))
+            largest = gathered.amax(0)
+            joined = join(gathered.where(gathered != _ABSENT, 0), orders)
+            if ANY in orders:
+                joined = torch.stack([(largest if p == ANY else joined)[k] for k, p in enumerate(orders)])
+            figures = joined.where(split & (largest != _ABSENT), largest)
+        figures = figures.where(figures != _ABSENT, 0)
         internals.copy_all(columns, (figures if mask is None else figures.where(mask, before)).unbind())

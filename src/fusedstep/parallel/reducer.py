@@ -6,6 +6,7 @@ A reducer sends in a backward for which it was armed, and ends its work once eac
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -66,6 +67,21 @@ def check_wrapper(ddp: Any) -> None:
     internals.require_groups(purpose)
 
 
+def hook_once(ddp: Any, before_forward: Callable[..., None]) -> None:
+    if before_forward not in ddp._forward_pre_hooks.values():
+        ddp.register_forward_pre_hook(before_forward)
+
+
+def is_driven(ddp: Any) -> bool:
+    """Whether a Stepper sends its gradients."""
+    return bool(_claims.get(ddp))
+
+
+def may_join(ddp: Any) -> bool:
+    """Whether it is inside `join()`, where a rank that has run out of data stops stepping."""
+    return bool(ddp._join_config.enable)
+
+
 def _before_forward(ddp: Any, *_: object) -> None:
     """Whatever the user has done to the flags. A copy of a wrapper has this hook too, but no claims."""
     claims = _claims.get(ddp, [])
@@ -97,8 +113,7 @@ class Reducer:
 
     def _claim(self, claim: str) -> None:
         ddp = self._ddp
-        if _before_forward not in ddp._forward_pre_hooks.values():
-            ddp.register_forward_pre_hook(_before_forward)
+        hook_once(ddp, _before_forward)
         _claims.setdefault(ddp, []).append(claim)
         weakref.finalize(self, _release, weakref.ref(ddp), claim)
         _before_forward(ddp)

@@ -90,8 +90,8 @@ def first_element(param: Any) -> int:
     return sum(offset * math.prod(param.shape[dim + 1 :]) for dim, offset in enumerate(internals.shard_offsets(param)))
 
 
-def wrap(shard: torch.Tensor, param: Any, shape: Sequence[int] | None = None) -> torch.Tensor:
-    """`shard` as part of a tensor that is placed as `param` is, and has `shape` or the parameter's."""
+def wrap(shard: torch.Tensor, param: Any, shape: Sequence[int] | None = None, placements: Any = None) -> torch.Tensor:
+    """`shard` as part of a tensor that has this shape and these placements, or the parameter's."""
     if not is_distributed(param):
         return shard
     outline = torch.empty(param.shape if shape is None else shape, device="meta")
@@ -99,7 +99,7 @@ def wrap(shard: torch.Tensor, param: Any, shape: Sequence[int] | None = None) ->
     wrapped: torch.Tensor = type(param).from_local(
         torch.empty_like(shard, device="meta") if is_offloaded else shard,
         param.device_mesh,
-        param.placements,
+        placements or param.placements,
         run_check=False,
         shape=outline.shape,
         stride=outline.stride(),
@@ -117,12 +117,3 @@ def unwrap(tensor: Any, param: Any) -> torch.Tensor:
 
         tensor = distribute_tensor(tensor.detach(), param.device_mesh, param.placements, src_data_rank=None)
     return local(tensor)
-
-
-def row_group(param: Any) -> Any:
-    """The process group among which the tensor is cut along dimension 0; None if this rank has it all."""
-    mesh = getattr(param, "device_mesh", None) if is_distributed(param) else None
-    dims = [d for d, p in enumerate(param.placements) if not p.is_replicate() and mesh.size(d) > 1] if mesh else []
-    if len(dims) > 1 or any(type(param.placements[d]).__name__ != "Shard" or param.placements[d].dim for d in dims):
-        raise ValueError(f"it must be sharded along dimension 0 only, and once, not as {param.placements}")
-    return mesh.get_group(dims[0]) if mesh and dims else None

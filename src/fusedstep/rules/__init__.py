@@ -5,7 +5,18 @@ docs/rules.md teaches it.
 
 from fusedstep.compiler.draws import rand_like, randn_like
 from fusedstep.compiler.formats.moments import Kind
-from fusedstep.compiler.reductions import column_mean, every, matrix, mean, norm, row_mean, sum_over_tensors, total
+from fusedstep.compiler.matrix_calls import matrix
+from fusedstep.compiler.reductions import (
+    column_max,
+    column_mean,
+    every,
+    mean,
+    norm,
+    row_max,
+    row_mean,
+    sum_over_tensors,
+    total,
+)
 from fusedstep.compiler.rule import Moment, Rule, State, Step
 from fusedstep.compiler.values import (
     Number,
@@ -42,6 +53,7 @@ __all__ = [
     "atan2",
     "check",
     "clamp",
+    "column_max",
     "column_mean",
     "cos",
     "every",
@@ -56,6 +68,7 @@ __all__ = [
     "norm",
     "rand_like",
     "randn_like",
+    "row_max",
     "row_mean",
     "sign",
     "sqrt",

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
+from operator import pos
+from typing import Literal
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -37,23 +39,28 @@ class AdafactorRule(Rule):
     eps2: float
     d: float
     weight_decay: float
-    factored: bool = True
+    form: Literal["factored", "vector", "points"] = "factored"  # the last has matrices of one element each
 
     def for_shape(self, shape: tuple[int, ...]) -> Rule:
-        return dataclasses.replace(self, factored=len(shape) > 1)
+        return dataclasses.replace(
+            self, form="vector" if len(shape) < 2 else "points" if shape[-2:] == (1, 1) else "factored"
+        )
 
     def moments(self) -> tuple[Moment, ...]:
-        if self.factored:
+        if self.form == "points":  # as of a 1x1 convolution, whose rows and columns are its elements
+            return Moment("row_var", Kind.SQUARE, exact=True), Moment("col_var", Kind.SQUARE, exact=True)
+        if self.form == "factored":
             return Moment("row_var", Kind.SQUARE, per="row"), Moment("col_var", Kind.SQUARE, per="column")
         return (Moment("variance", Kind.SQUARE),)
 
     def update(self, w: Value, g: Value, s: State, step: Step) -> Value:
         share = step.t**self.beta2_decay
         eps1 = step.precision if self.eps1 is None else self.eps1
-        if self.factored:
-            s.row_var = lerp(s.row_var, row_mean(g * g), share)
-            s.col_var = lerp(s.col_var, column_mean(g * g), share)
-            root = sqrt(s.row_var / maximum(column_mean(s.row_var), eps1)) * sqrt(s.col_var)
+        if self.form != "vector":
+            along, across = (row_mean, column_mean) if self.form == "factored" else (pos, pos)
+            s.row_var = lerp(s.row_var, along(g * g), share)
+            s.col_var = lerp(s.col_var, across(g * g), share)
+            root = sqrt(s.row_var / maximum(across(s.row_var), eps1)) * sqrt(s.col_var)
         else:
             s.variance = lerp(s.variance, g * g, share)
             root = sqrt(s.variance)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import math
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -15,8 +14,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Self, Unpack
 
-from fusedstep.compat import added_groups, internals
-from fusedstep.optimizer import Optimizer, engine_of, own_arguments
+from fusedstep.compat import added_groups
+from fusedstep.optimizer import own_arguments
 from fusedstep.options import OPTIONS, Group, GroupOptions, Keywords, KeywordsButCapturable, show_keywords
 from fusedstep.rules import (
     Kind,
@@ -37,6 +36,7 @@ from fusedstep.rules import (
 from fusedstep.rules.adam import AdamRule
 from fusedstep.rules.cautious import agreeing, descend
 from fusedstep.rules.newton_schulz import Coefficients, NewtonSchulz, polar_express
+from fusedstep.rules.routing.routed import ADAMW, BETAS, OF_ANY_GROUP, Routed
 from fusedstep.util import checks, signatures
 
 _MOST_PARTS = 65536  # of a split matrix
@@ -44,17 +44,14 @@ _SCALES = ("original", "match_rms_adamw", "spectral_unclamped")
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32, "float64": torch.float64}
 _NO_EPS = 1e-20  # below this, ε is too small to bring a matrix whose momentum fades to rest
 _NORMUON_BETA2 = 0.95
-_BETAS = (0.9, 0.95)
-_ADAMW = {"betas": _BETAS, "eps": 1e-8}
 # Where `for_model` departs from the constructor. With next to no ε, an update does not depend on the gradients' scale.
 _FOR_MODEL: dict[str, Any] = {"adjust_lr_fn": "match_rms_adamw", "eps": 1e-30}
 # The options of a group that have an effect, by its `use_muon`.
-_OF_BOTH = ("use_muon", "lr", "weight_decay", "eps", "caution", "cautious_decay", "maximize")
-_READ_BY_OTHERS = ("initial_lr", "lr_scale", "name")  # by schedulers and loggers
+_OF_BOTH = (*OF_ANY_GROUP, "use_muon", "caution", "cautious_decay")
 _OF_MUON = ("momentum", "nesterov", "ns_coefficients", "ns_steps", "ns_dtype", "adjust_lr_fn", "beta2", "normuon")
 _OPTIONS_OF = {
-    True: (*_OF_BOTH, *_READ_BY_OTHERS, *OPTIONS, *_OF_MUON, "batched", "split", "split_dim", "split_repeats"),
-    False: (*_OF_BOTH, *_READ_BY_OTHERS, *OPTIONS, "betas", "is_embedding"),
+    True: (*_OF_BOTH, *_OF_MUON, "batched", "split", "split_dim", "split_repeats"),
+    False: (*_OF_BOTH, "betas", "is_embedding"),
 }
 
 
@@ -172,7 +169,7 @@ class ForModelKeywords(Keywords, total=False):
     maximize: bool
 
 
-class Muon(Optimizer):
+class Muon(Routed):
     """Muon, which steps along the orthogonal matrix nearest to the momentum. It suits a model's hidden matrices.
 
     It has the arguments, defaults and state of `torch.optim.Muon`. Groups with `use_muon=False` get AdamW instead, and
@@ -228,11 +225,9 @@ class Muon(Optimizer):
         from Liu et al., arXiv 2502.16982, and NorMuon from Li et al., arXiv 2510.05491.
     """
 
-    _more_options = (*_ADAMW, added_groups.RATIO, "normuon", "split_repeats")
+    rule_name = "muon"
+    _more_options = (*ADAMW, added_groups.RATIO, "normuon", "split_repeats")
     _implied: ClassVar[Mapping[str, Any]] = {"normuon": False, "split_repeats": 1, added_groups.RATIO: None}
-    # These are None unless `for_model` has made it. Defaults on the class would hide them from Lightning's wrappers.
-    _router: routing.Router | None
-    _model: weakref.ref[torch.nn.Module] | None
 
     def __init__(
         self,
@@ -308,60 +303,8 @@ class Muon(Optimizer):
         if "betas" in arguments:
             adamw = {"betas": arguments.pop("betas"), **adamw}
         rates = {"embedding_lr": embedding_lr, "head_lr": head_lr, "vector_lr": vector_lr}
-        router = routing.Router.checked(overrides, adamw, rates, split_heads)
-        optimizer = cls(routing.groups(router.route_model(model, _OPTIONS_OF)), lr, **arguments)
-        optimizer._adopt(router, model)
-        return optimizer
-
-    @internals.uncompiled
-    def _adopt(self, router: routing.Router, model: torch.nn.Module | None) -> None:
-        self._router = router
-        if model is not None:
-            self._model = weakref.ref(model)
-            engine_of(self).attach(model)
-        added_groups.link_rates(self)
-        self.register_load_state_dict_post_hook(added_groups.link_rates)
-
-    @property
-    def _may_regroup(self) -> bool:
-        return self._router is not None
-
-    @property
-    def routing(self) -> dict[str, str]:
-        """Each parameter's name, with "muon" or "adamw". Printed, it is a table with shapes, splits and reasons."""
-        param_list = engine_of(self).groups.read_params(self.param_groups)
-        groups = [self.param_groups[g] for g in param_list.groups]
-        return routing.table(zip(param_list.names, param_list.params, groups, strict=True), self._router)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """After `for_model`, a group without names or with vectors is routed as the model was, unless it says how."""
-        router = vars(self).get("_router")  # the constructor adds its groups before it sets this
-        if router is None or not isinstance(param_group, dict):
-            groups = [param_group]
-        else:
-            model = self._model() if self._model else None
-            groups = router.route_group(param_group, model, self.param_groups, self.defaults["lr"])
-        count = len(self.param_groups)
-        try:
-            for group in groups:
-                if isinstance(group, dict) and not group.get("use_muon", self.defaults["use_muon"]):
-                    group.update(_ADAMW | group)
-                super().add_param_group(group)
-        except BaseException:
-            del self.param_groups[count:]
-            raise
-        added_groups.link_rates(self)
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        return state if self._router is None else state | {"router": vars(self._router)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({key: value for key, value in state.items() if key != "router"})
-        vars(self).setdefault("_router", None)
-        vars(self).setdefault("_model", None)
-        if "router" in state:
-            self._adopt(routing.Router(**state["router"]), None)
+        router = routing.Router.checked(overrides, adamw, rates, split_heads, cls.rule_name)
+        return cls._routed(model, router, _OPTIONS_OF, {"lr": lr, **arguments})
 
     def _check_shapes(self, group: dict[str, Any], options: GroupOptions) -> None:
         names = group.get("param_names") or ["a parameter"] * len(group["params"])
@@ -375,7 +318,7 @@ class Muon(Optimizer):
         eps = group.number("eps")
         caution, cautious_decay = group.cautions()
         if not group.flag("use_muon"):
-            beta1, beta2 = _BETAS if group.get("betas") is None else group.betas()
+            beta1, beta2 = BETAS if group.get("betas") is None else group.betas()
             return AdamRule(
                 beta1=beta1,
                 beta2=beta2,
@@ -408,7 +351,7 @@ class Muon(Optimizer):
 
 def _show_keywords_of_for_model() -> None:
     for_model = vars(Muon)["for_model"].__func__
-    betas = inspect.Parameter("betas", inspect.Parameter.KEYWORD_ONLY, default=_BETAS, annotation=tuple[float, float])
+    betas = inspect.Parameter("betas", inspect.Parameter.KEYWORD_ONLY, default=BETAS, annotation=tuple[float, float])
     muons = [each for each in signatures.named(Muon) if each.name not in OPTIONS]
     muons = [each.replace(default=_FOR_MODEL.get(each.name, each.default)) for each in muons]
     signatures.add_keywords(for_model, [betas, *muons])

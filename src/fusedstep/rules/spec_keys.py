@@ -107,7 +107,7 @@ def build_spike_guard(options: dict[str, Any]) -> None:
         raise ValueError(f"invalid spike_guard: {checks.shown(given)} (write true, or spike_guard.sigmas=...)")
 
 
-def build_routing(options: dict[str, Any], presets: Mapping[str, Any]) -> None:
+def build_routing(options: dict[str, Any], presets: Mapping[str, Any], rule: str) -> None:
     """Adds the parts to the `adamw` and `overrides` of `Muon.for_model`, which keywords or presets may have begun."""
     if parts := _take(options, "adamw"):
         adamw = dict(options.get("adamw", presets.get("adamw", {})))
@@ -121,7 +121,7 @@ def build_routing(options: dict[str, Any], presets: Mapping[str, Any]) -> None:
     for match in [match for key in options if (match := _OVERRIDE.fullmatch(key))]:
         pattern, key, value = match[1], match[2], options.pop(match[0])
         if key is None:
-            key, value = "use_muon", checks.choice(match[0], value, ("muon", "adamw")) == "muon"
+            key, value = f"use_{rule}", checks.choice(match[0], value, (rule, "adamw")) == rule
         elif key not in _OF_AN_OVERRIDE:
             raise ValueError(unknown("option of an override", key, _OF_AN_OVERRIDE))
         overrides.setdefault(pattern, {})[key] = value

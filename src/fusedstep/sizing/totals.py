@@ -162,6 +162,7 @@ def _state(param: torch.Tensor, layout: Layout) -> tuple[int, int]:
     arrays += [array for moment in layout.moments for array in moment.arrays().values()]
     sharded = sum(math.prod(array.shape(rows, columns)) * array.dtype.itemsize for array in arrays)
     sharded += layout.averages * param.numel() * wide + layout.counts_rows * rows * _NUMBER
+    sharded += sum(math.prod(shape) * wide for _, shape in layout.shaped)
     return sharded, len(layout.cells) * _NUMBER + sum(math.prod(shape) * wide for _, shape in layout.lines)
 
 

@@ -22,7 +22,7 @@ from fusedstep.compiler.formats.moments import Coded, Float, Int4, Int8, Kind, M
 from fusedstep.compiler.passes import AVERAGE, COUNT, ROW_COUNTS
 from fusedstep.compiler.rule import Rule
 from fusedstep.compiler.values import BLOCK
-from fusedstep.parallel import shards
+from fusedstep.parallel import owners, placement, shards
 from fusedstep.state import origins, pages, pinned, progress
 from fusedstep.state.layout import Layout, block_rows, channels_moved
 from fusedstep.util import checks, devices, overlap, wrappers
@@ -122,6 +122,9 @@ class StateBuilder:
         for key, shape in layout.lines:
             if key in self._source:
                 self._line(key, shape)
+        for key, shape in layout.shaped:
+            if key in self._source:
+                self._shaped(key, shape, layout.view)
         self._master()
         if layout.averages and AVERAGE in self._source:
             self._keep(AVERAGE, self._take_float(AVERAGE), floats.arithmetic(self._param.dtype))
@@ -149,6 +152,13 @@ class StateBuilder:
         for key, shape in layout.lines:
             if key not in entry:
                 entry[key] = self._weight.new_full(shape, initial[key], dtype=floats.arithmetic(self._param.dtype))
+        for key, shape in layout.shaped:
+            if key not in entry:
+                start = torch.full(
+                    (), initial[key], dtype=floats.arithmetic(self._param.dtype), device=self._weight.device
+                )
+                self._source[key] = start.expand(shape)
+                self._shaped(key, shape, layout.view)
         for key in passes.cell_keys(rule):
             if key not in entry:
                 entry[key] = self._cell(initial[key], torch.float64)
@@ -395,17 +405,37 @@ class StateBuilder:
 
     def _line(self, key: str, shape: tuple[int, ...]) -> None:
         """A moment by row or column, which every rank has whole."""
-        value = shards.whole(self._source.pop(key))
+        self._entry[key] = self._exact(key, shards.whole(self._source.pop(key)), shape)
+
+    def _shaped(self, key: str, shape: tuple[int, ...], view: tuple[int, ...]) -> None:
+        param: Any = self._param
+        if not shards.is_distributed(param):
+            return self._line(key, shape)
+        placements = placement.beside(param, view)
+        value, placed = self._source.pop(key), placement.Placement.on_mesh(shape, param.device_mesh, placements)
+        if shards.placing(value) == (param.device_mesh, tuple(placements)) and value.shape == shape:
+            part = self._exact(key, shards.local(value), placed.part_shape(placed.own))
+        else:
+            self._check_exact(key, whole := shards.whole(value), shape)
+            part = owners.part_of(whole.detach()[None], placed, placed.own)[0]
+            part = self._exact(key, part.clone(memory_format=torch.contiguous_format), part.shape)
+        self._entry[key] = shards.wrap(part, param, shape, placements)
+
+    def _check_exact(self, key: str, value: Any, shape: Sequence[int]) -> None:
         if type(value) is not torch.Tensor or value.layout is not torch.strided or not value.is_floating_point():
             raise self._error(key, f"{checks.shown(value)} is no dense tensor of real numbers")
-        if value.shape != shape:
+        if value.shape != tuple(shape):
             raise self._error(key, f"it has shape {list(value.shape)}, not {list(shape)}")
         try:
             overlap.check_storage("it", value)
         except ValueError as error:
             raise self._error(key, error) from None
+
+    def _exact(self, key: str, value: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+        """In the type of the arithmetic and on the weight's device, whatever the format."""
+        self._check_exact(key, value, shape)
         copies = self._copies or value.is_inference() or value.requires_grad
-        self._entry[key] = value.to(self._weight.device, floats.arithmetic(self._param.dtype), copy=copies).contiguous()
+        return value.to(self._weight.device, floats.arithmetic(self._param.dtype), copy=copies).contiguous()
 
     def _row_counts(self) -> None:
         counts = self._expect(ROW_COUNTS, self._take(ROW_COUNTS, self._param.shape[:1]), torch.int64, torch.int32)

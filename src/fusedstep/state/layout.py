@@ -16,10 +16,11 @@ from fusedstep.compiler import passes
 from fusedstep.compiler.formats import floats, weights
 from fusedstep.compiler.formats.moments import Float, Int4, Int8, Kind, MomentFormat
 from fusedstep.compiler.passes import AVERAGE, COUNT, ROW_COUNTS
-from fusedstep.compiler.rule import Moment, Rule
+from fusedstep.compiler.rule import Moment, Rule, sides_of
 from fusedstep.compiler.values import BLOCK
 from fusedstep.options import GroupOptions
 from fusedstep.parallel import shards
+from fusedstep.parallel.placement import Placement
 from fusedstep.util import overlap, wrappers
 
 _SMALL = 4096  # elements: below this, int8 would save next to nothing
@@ -37,6 +38,8 @@ class Layout:
     lines: tuple[tuple[str, tuple[int, ...]], ...] = ()  # moments by row or column, with their shapes; never sharded
     signed_cells: tuple[str, ...] = ()
     channels_last: bool = False  # its int8 blocks follow that order, as its memory does
+    shaped: tuple[tuple[str, tuple[int, ...]], ...] = ()  # moments with shapes of their own; sharded if the weight is
+    view: tuple[int, ...] = ()  # of a tensor that has such moments, as (*batch, rows, columns)
 
     @classmethod
     def of(cls, param: torch.Tensor, options: GroupOptions, averages: bool, is_sparse: bool, entry: Any) -> Layout:
@@ -55,13 +58,18 @@ class Layout:
         needs = passes.needs(rule)
         has_blocks = Int8 in map(type, moments) and not (by_row or needs.matrices or needs.counts_elements)
         rest = _lines(rule, param), signed, has_blocks and _is_channels_last(param)
-        return cls(format, moments, (COUNT, *cells), averages, by_row, counts_rows, *rest)
+        return cls(format, moments, (COUNT, *cells), averages, by_row, counts_rows, *rest, *_shaped(rule, param))
 
     @cached_property
     def keys(self) -> list[str]:
         """Of all the state that a step reads and writes."""
         keys = [*self.cells, *self.weights.arrays(), *(key for moment in self.moments for key in moment.arrays())]
-        return keys + [key for key, _ in self.lines] + [AVERAGE] * self.averages + [ROW_COUNTS] * self.counts_rows
+        return (
+            keys
+            + [key for key, _ in (*self.lines, *self.shaped)]
+            + [AVERAGE] * self.averages
+            + [ROW_COUNTS] * self.counts_rows
+        )
 
     def operand(self, param_index: int, param: torch.Tensor, entry: Mapping[str, torch.Tensor]) -> Operand:
         weight = shards.real(param)
@@ -86,6 +94,12 @@ def _lines(rule: Rule, param: torch.Tensor) -> tuple[tuple[str, tuple[int, ...]]
     *batch, rows, columns = rule.matrices(tuple(param.shape))
     shapes = {"row": (*batch, rows, 1), "column": (*batch, 1, columns)}
     return tuple((moment.key, shapes[moment.per]) for moment in rule.moments() if moment.per in shapes)
+
+
+def _shaped(rule: Rule, param: torch.Tensor) -> tuple[tuple[tuple[str, tuple[int, ...]], ...], tuple[int, ...]]:
+    view = *batch, rows, columns = tuple(rule.matrices(tuple(param.shape)))
+    shaped = tuple((each.key, (*batch, *sides_of(each.shape, rows, columns))) for each in rule.moments() if each.shape)
+    return shaped, view if shaped else ()
 
 
 def block_rows(tensor: torch.Tensor) -> tuple[int, int]:
@@ -117,6 +131,22 @@ def sum_dtype(param: torch.Tensor, gradient: torch.dtype, mode: str) -> torch.dt
         return full
     has_blocks = param.dim() > 1 and block_rows(param)[1] >= _NARROW and param.is_contiguous()
     return torch.int8 if mode == "int8" and has_blocks else torch.bfloat16
+
+
+def check_matrices(name: str, param: torch.Tensor, rule: Rule) -> None:
+    try:
+        if param.is_complex():
+            raise ValueError("it is complex")
+        shape = rule.matrices(tuple(param.shape))
+        if math.prod(shape) != param.numel() or len(shape) < 2:
+            raise ValueError(f"its shape {list(param.shape)} cannot be seen as {list(shape)}")
+        if (
+            shards.is_distributed(param)
+            and (own := Placement.of(param)).part_shape(own.own) != shards.local(param).shape
+        ):
+            raise ValueError(f"its shard has shape {list(shards.local(param).shape)}, unlike what its placements say")
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be updated as a matrix: {error}") from None
 
 
 def check_weight(name: str, param: torch.Tensor) -> None:

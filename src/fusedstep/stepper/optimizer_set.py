@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from operator import is_
 from typing import Any, TypeAlias
 
 import torch
 
-from fusedstep.compat import modes
+from fusedstep.compat import modes, splitters
 from fusedstep.engine import cuda_graphs, step
 from fusedstep.engine.engine import ALONE, Engine, announce, conclude
-from fusedstep.engine.params import ParamList
+from fusedstep.engine.params import Groups, ParamList
 from fusedstep.engine.record import Mode
 from fusedstep.engine.result import Result
 from fusedstep.engine.step import Given, KnownInputs, OptimizerStep
@@ -30,9 +31,29 @@ class ManagedOptimizer:
     optimizer: torch.optim.Optimizer
     engine: Engine
     is_fused: bool
+    zero: torch.optim.Optimizer | None = None  # torch's ZeroRedundancyOptimizer, of which `optimizer` is a rank's part
+    _all: Groups = field(default_factory=lambda: plain.engine().groups)
+
+    @property
+    def given(self) -> torch.optim.Optimizer:
+        return self.zero or self.optimizer
 
     def param_list(self) -> ParamList:
+        """With those that other ranks update, as this one still has their gradients."""
+        if self.zero is not None:
+            return self._all.read_params(self.zero.param_groups)
         return self.engine.groups.read_params(self.optimizer.param_groups)
+
+    def inside_zero(self, work: Callable[[], None]) -> None:
+        """ZeRO's own `step` copies the options in, fires its hooks, and sends the new weights."""
+        assert self.zero is not None
+        own = vars(self.optimizer)
+        patched, own["step"] = own.get("step"), work  # a scheduler puts its own there
+        try:
+            self.zero.step()
+        finally:
+            del own["step"]
+            own.update({"step": patched} if patched else {})
 
 
 class OptimizerSet:
@@ -48,6 +69,7 @@ class OptimizerSet:
         self.all = list(self.by_key.values())
         self._fused = [managed.optimizer for managed in self.all if isinstance(managed.optimizer, Optimizer)]
         self._plain = [managed for managed in self.all if not managed.is_fused]
+        self.zeros = [managed for managed in self.all if managed.zero is not None]
         self._engines = [managed.engine for managed in self.all]
         self._locks = [engine.lock for engine in sorted(self._engines, key=id)]  # in one order for all Steppers
         together = len(self.all) > 1 and not by_tensor
@@ -97,7 +119,12 @@ class OptimizerSet:
                 for lock in self._locks[:held]:
                     lock.release()
 
-        as_step(self._fused, guarded)
+        if not self.zeros:
+            return as_step(self._fused, guarded)
+        whole = partial(as_step, self._fused, guarded)
+        for managed in self.zeros:
+            whole = partial(managed.inside_zero, whole)
+        whole()
 
     def begin(self, known: KnownInputs) -> list[OptimizerStep]:
         pairs = zip(self.all, self._modes, strict=True)
@@ -136,6 +163,9 @@ class OptimizerSet:
 def _managed(optimizer: object) -> ManagedOptimizer:
     if isinstance(optimizer, Optimizer):
         return ManagedOptimizer(optimizer, engine_of(optimizer), True)
+    local = getattr(optimizer, "optim", None) if splitters.is_zero(optimizer) else None
+    if isinstance(local, Optimizer) and isinstance(optimizer, torch.optim.Optimizer):
+        return ManagedOptimizer(local, engine_of(local), True, optimizer)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"a Stepper takes torch.optim.Optimizer instances, not {type(optimizer).__name__}")
     return ManagedOptimizer(optimizer, plain.engine(), False)

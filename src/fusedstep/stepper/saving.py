@@ -27,7 +27,7 @@ Totals = dict[int, Total]
 
 
 def _named(optimizer_set: OptimizerSet) -> dict[str, torch.Tensor]:
-    param_lists = {key: ParamList.of(managed.optimizer.param_groups) for key, managed in optimizer_set.by_key.items()}
+    param_lists = {key: ParamList.of(managed.given.param_groups) for key, managed in optimizer_set.by_key.items()}
     return {
         f"{key}/{name}": param for key, param_list in param_lists.items() for name, param in param_list.by_name.items()
     }
@@ -37,9 +37,9 @@ def save(
     optimizer_set: OptimizerSet, scaler: Scaler, window: Window, totals: Totals, replicas: Replicas | None
 ) -> dict[str, Any]:
     def one(managed: ManagedOptimizer) -> dict[str, Any]:
-        if managed.is_fused:
+        if managed.is_fused and managed.zero is None:
             return managed.optimizer.state_dict()
-        return {"torch": managed.optimizer.state_dict(), "progress": copy.deepcopy(managed.engine.store.progress)}
+        return {"torch": managed.given.state_dict(), "progress": copy.deepcopy(managed.engine.store.progress)}
 
     carried = scaler.value() or 1.0
     parts = {name: StoredSum.parts_of(totals[id(p)]) for name, p in _named(optimizer_set).items() if id(p) in totals}
@@ -92,8 +92,8 @@ def load(
     installs: list[Callable[[], None]] = []
     plain: list[tuple[ManagedOptimizer, Any, progress.Progress]] = []
     for key, managed in optimizer_set.by_key.items():
-        if isinstance(managed.optimizer, Optimizer):
-            installs.append(prepare_loading(managed.optimizer, _as_fused(optimizers[str(key)])))
+        if isinstance(managed.given, Optimizer):
+            installs.append(prepare_loading(managed.given, _as_fused(optimizers[str(key)])))
         else:
             own = _fields(optimizers[str(key)], f"the state of optimizer {key}", {"torch", "progress"})
             plain.append((managed, copy.deepcopy(own["torch"]), progress.read(own["progress"])))
@@ -117,16 +117,17 @@ def _as_fused(saved: Any) -> Any:
 
 def _load_plain(plain: list[tuple[ManagedOptimizer, Any, progress.Progress]]) -> None:
     # torch's load puts new objects in place of these two, so keeping the old ones is enough to undo it.
-    before = [(managed.optimizer, managed.optimizer.state, managed.optimizer.param_groups) for managed, _, _ in plain]
+    before = [(managed.given, managed.given.state, managed.given.param_groups) for managed, _, _ in plain]
     try:
         for managed, saved, _ in plain:
-            managed.optimizer.load_state_dict(saved)
+            managed.given.load_state_dict(saved)
     except BaseException:
         for optimizer, state, groups in before:
             optimizer.state, optimizer.param_groups = state, groups
         raise
     for managed, _, record in plain:
-        managed.engine.store.replace(record=record)
+        if managed.zero is None:  # whose groups have brought it
+            managed.engine.store.replace(record=record)
 
 
 def _unfinishable(why: str) -> ValueError:

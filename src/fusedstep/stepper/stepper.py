@@ -245,7 +245,7 @@ class Stepper:
         self._scaler.value()
         optimizer_set, scale, window = self._optimizers.by_key, self._scaler.state, self._accumulator.window
         arguments: dict[str, Any] = {
-            "optimizers": {key: managed.optimizer for key, managed in optimizer_set.items()},
+            "optimizers": {key: managed.given for key, managed in optimizer_set.items()},
             "model": self._model,
         }
         arguments |= {"accumulate": self._accumulate, "in_backward": self._in_backward, "clip": self._clip}
@@ -330,7 +330,8 @@ class Stepper:
             raise RuntimeError(_STEPPING)
         if self._accumulator.window.joined is not None or self._accumulator.window.phase == "applied":
             raise RuntimeError(_CLOSED)
-        if weight != 1 and self._model is None and ranks.are_several() and engine.settings.norm_group is None:
+        may_be_ddp = weight != 1 and self._model is None and ranks.are_several()
+        if may_be_ddp and (engine.settings.norm_group is None or self._optimizers.zeros):
             engine.warn_once("weights", "micro-batch weights are summed over ranks only with Stepper(model=...)")
         self._look()
         self._accumulator.fold_held()

@@ -76,8 +76,6 @@ def compute(node: Value, x: torch.Tensor, *rest: torch.Tensor) -> torch.Tensor:
             return x.amax(1, keepdim=True)
         case "across":
             return x.sum() if node.detail == "sum" else x.max()
-        case "line_mean":  # of [tensors, matrices, rows, columns]
-            return (x / (x.shape[2] * x.shape[3])).sum((2, 3), keepdim=True)
     result: torch.Tensor = (_OPERATORS.get(node.op) or getattr(torch, node.op))(x, *rest)
     return result
 

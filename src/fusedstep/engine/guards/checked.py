@@ -17,14 +17,14 @@ from fusedstep.compiler.formats import floats
 from fusedstep.compiler.formats.sum_formats import scales_of
 from fusedstep.compiler.formats.weights import WEIGHT
 from fusedstep.compiler.programs import GRADIENT
-from fusedstep.engine import buckets
 from fusedstep.engine.gradients import Gradients, StoredSum, check_pair
 from fusedstep.engine.guards import scan
 from fusedstep.engine.guards.scan import Look
 from fusedstep.options import GroupOptions, Settings
 from fusedstep.parallel import shards
+from fusedstep.parallel.placement import Placement
 from fusedstep.state.convert import Entry
-from fusedstep.state.layout import Layout, block_rows, check_weight
+from fusedstep.state.layout import Layout, block_rows, check_matrices, check_weight
 from fusedstep.state.live import prepare
 from fusedstep.util import devices, overlap, wrappers
 
@@ -99,7 +99,7 @@ class CheckedTensor:
         static = options.static
         needs = passes.needs(static.rule)
         if needs.matrices:
-            buckets.check_matrices(name, param, static.rule)
+            check_matrices(name, param, static.rule)
         if self.is_sparse and (needs.whole_tensor or not static.rule.sparse):
             raise ValueError(f"the gradient of {name} is sparse, which this optimizer does not take")
         late = [each.key for each in static.rule.moments() if each.per == "element" and isinstance(each.initial, str)]
@@ -113,6 +113,11 @@ class CheckedTensor:
             raise ValueError(f"{name} became channels_last after its int8 sum was made: make a new Stepper")
         if layout.by_row and not shards.keeps_rows_whole(param):
             raise ValueError(f"{name} is updated row by row, so it can be sharded along dimension 0 only")
+        if needs.counts_elements and shards.is_distributed(param) and not Placement.of(param).is_one_range():
+            raise ValueError(
+                f"the rule of {name} goes by an element's index, as Prodigy's slice_p and random draws do, so the "
+                f"tensor can be sharded by ranges of rows only, not as {param.placements}"  # type: ignore[attr-defined]
+            )
         self.recipe = passes.Recipe(
             rule=static.rule,
             weights=layout.weights,

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedstep.compiler.rule import Moment, Rule, Step, with_values
+from fusedstep.compiler.rule import Moment, Rule, Step, sides_of, with_values
 from fusedstep.compiler.values import on_tensors
 from fusedstep.util import checks
 
@@ -117,6 +117,8 @@ class Eager:
         rule = self.rule.for_shape(own_shape)
         *batch, rows, columns = shape = rule.matrices(own_shape)
         shapes = {"element": shape, "row": (*batch, rows, 1), "column": (*batch, 1, columns)}
+        own = {each.key: (*batch, *sides_of(each.shape, rows, columns)) for each in rule.moments() if each.shape}
+        sizes = {each.key: own.get(each.key, shapes.get(each.per, ())) for each in rule.moments()}
         w, g = (_numbers(x.detach().to_dense()).reshape(shape).clone() for x in (self.weights[index], gradient))
         count = self._counts[index] + 1
         facts: dict[str, Any] = {"lr": self.lr, "t": count, "count": count, "grad_norm": g.norm()}
@@ -127,11 +129,13 @@ class Eager:
         s = SimpleNamespace()
         for moment in rule.moments():
             start = {"weight": w, "lr": self.lr}[moment.initial] if isinstance(moment.initial, str) else moment.initial
-            size = shapes.get(moment.per, ())
+            size = sizes[moment.key]
             old = (self._shared if moment.per == "optimizer" else self.state[index]).get(moment.key)
             setattr(s, moment.key, _numbers(_plain(start, size) if old is None else old.reshape(size)).clone())
 
-        token = on_tensors.set(_Operations(shape, sums, (self._seed, self._steps, index)))
+        operations = _Operations(shape, sums, (self._seed, self._steps, index))
+        operations.shaped = [getattr(s, key) for key in own]
+        token = on_tensors.set(operations)
         try:
             new = with_values(rule, lambda name, value: _numbers(value)).update(w, g, s, step)  # type: ignore[arg-type]
         finally:
@@ -139,7 +143,7 @@ class Eager:
 
         if new is None:
             raise TypeError(f"{type(rule).__name__}.update must return the new weight, not None")
-        state = {moment.key: _plain(vars(s).pop(moment.key), shapes.get(moment.per, ())) for moment in rule.moments()}
+        state = {moment.key: _plain(vars(s).pop(moment.key), sizes[moment.key]) for moment in rule.moments()}
         for key in vars(s):
             raise AttributeError(f"{key!r} is not among the rule's moments: {', '.join(state) or 'it has none'}")
         state |= {each.key: state[each.key].view(own_shape) for each in rule.moments() if each.per == "element"}
@@ -173,6 +177,7 @@ class _Operations:
     def __init__(self, shape: tuple[int, ...], sums: _Sums, place: tuple[int, int, int]) -> None:
         self._shape = shape
         self._sums = sums
+        self.shaped: list[Tensor] = []  # the values that have a shape of their own
         self._seed, self._step, self._index = place
 
     sqrt, exp, log, cos, floor = map(_elementwise, (torch.sqrt, torch.exp, torch.log, torch.cos, torch.floor))
@@ -215,13 +220,45 @@ class _Operations:
     def column_mean(self, x: Any) -> Tensor:
         return _numbers(x).mean(-2, keepdim=True)
 
-    def matrix(self, function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
+    def row_max(self, x: Any) -> Tensor:
+        return _numbers(x).amax(-1, keepdim=True)
+
+    def column_max(self, x: Any) -> Tensor:
+        return _numbers(x).amax(-2, keepdim=True)
+
+    def matrix(self, function: Callable[..., Any], x: Any, *more: Any, like: Any = None, when: Any = None) -> Any:
         """Each matrix goes by itself, so that no function can mix two."""
-        matrices = _plain(x, self._shape).view(-1, 1, *self._shape[-2:])
-        results = [function(each) for each in matrices]
-        if any(getattr(result, "shape", None) != matrices.shape[1:] for result in results):
-            raise ValueError(f"the function given to matrix() must keep the shape {list(matrices.shape[1:])}")
-        return _numbers(torch.cat(results)).reshape(self._shape)
+        if when is not None and not when:
+            return tuple(like) if isinstance(like, list) else like
+        *batch, rows, columns = self._shape
+
+        def sides(value: Any) -> tuple[int, ...]:
+            """A row's or a column's numbers stand for elements. A shaped value that looks like those is marked."""
+            own = tuple(value.shape[-2:]) if isinstance(value, Tensor) and value.dim() else (rows, columns)
+            is_line = own[0] in (1, rows) and own[1] in (1, columns) and not any(value is each for each in self.shaped)
+            return (rows, columns) if is_line else own
+
+        def matrices(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return [value] * math.prod(batch)
+            own = sides(value) if value.dim() else (1, 1)
+            return _plain(value, (*batch, *own)).view(-1, 1, *own)
+
+        is_tuple = isinstance(like, tuple | list)
+        models = like if is_tuple else [like]
+        found = [function(*given) for given in zip(*map(matrices, (x, *more)), strict=True)]
+        found = [list(each) if is_tuple and isinstance(each, tuple | list) else [each] for each in found]
+        wanted = [(1, *sides(model)) for model in models]
+        if any([getattr(result, "shape", None) for result in each] != wanted for each in found):
+            what = f"give the shapes {[*map(list, wanted)]}" if is_tuple else f"keep the shape {list(wanted[0])}"
+            raise ValueError(f"the function given to matrix() must {what}")
+        results = [
+            _numbers(torch.cat(parts)).reshape(*batch, *parts[0].shape[1:]) for parts in zip(*found, strict=True)
+        ]
+        self.shaped += [
+            result for result, model in zip(results, models, strict=True) if any(model is each for each in self.shaped)
+        ]
+        return tuple(results) if is_tuple else results[0]
 
     def sum_over_tensors(self, name: str, x: Any) -> Tensor:
         self._sums.parts.setdefault(name, {})[self._index] = float(x)

@@ -129,7 +129,7 @@ def _with_run_time_tuples(rule: Rule, seen: set[object]) -> Rule:
         return rule
     with contextlib.suppress(Exception):  # if the rule fails either way, the caller will find out
         twin = dataclasses.replace(rule, **{name: RunTimeTuple(value) for name, value in tuples.items()})
-        if _has_static_moments(twin) and all(x.op != "matrix" for x in ordered(passes.needs(static(twin)).results)):
+        if _has_static_moments(twin) and all(x.op != "call" for x in ordered(passes.needs(static(twin)).results)):
             return twin
     if len(seen) < _MOST_VARIANTS:
         seen.add(tuple(tuples.values()))

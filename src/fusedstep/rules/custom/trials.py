@@ -20,9 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Parameter
 
-from fusedstep.compiler import passes
-from fusedstep.compiler.rule import Rule, static
-from fusedstep.engine import buckets
+from fusedstep.compiler.rule import Rule
 from fusedstep.engine.step import scheduled
 from fusedstep.optimizer import Optimizer, engine_of
 from fusedstep.rules.custom.eager import Eager
@@ -132,16 +130,9 @@ class Trial:
         from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
         mesh = init_device_mesh("cpu", (2,))
-        params: list[Any] = []
-        for x in self.start:
-            rule = static(self.rule().for_shape(tuple(x.shape)))
-            weight = distribute_tensor(x.float(), mesh, [Shard(0) if x.dim() else Replicate()])
-            try:
-                if passes.needs(rule).matrices:
-                    buckets.check_matrices("", weight, rule)
-            except ValueError:  # an optimizer would refuse these shards by name, which is no mistake in the rule
-                weight = weight.redistribute(mesh, [Replicate()])
-            params.append(Parameter(weight))
+        params: list[Any] = [
+            Parameter(distribute_tensor(x.float(), mesh, [Shard(0) if x.dim() else Replicate()])) for x in self.start
+        ]
         live = self._make(params)
         for gradients in self.gradients:
             pairs = [(g, p) for g, p in zip(gradients, params, strict=True) if g is not None]

@@ -1,4 +1,4 @@
-"""Sorts a model's parameters into the groups of `Muon.for_model`."""
+"""Sorts a model's parameters into the groups of `Muon.for_model` and `SOAP.for_model`."""
 
 from __future__ import annotations
 
@@ -38,22 +38,37 @@ class Router:
     adamw: dict[str, Any]
     rates: dict[str, float]  # by keyword, such as "head_lr"
     split_heads: bool
-    reasons: dict[str, tuple[bool, str, str]] = field(default_factory=dict)  # by name: use_muon, the split, and why
+    reasons: dict[str, tuple[bool, str, str]] = field(default_factory=dict)  # by name: its flag, the split, and why
+    rule: str = "muon"  # of the hidden matrices
+
+    @property
+    def flag(self) -> str:
+        """The option that is False in a group of AdamW."""
+        return f"use_{self.rule}"
+
+    @property
+    def _title(self) -> str:
+        return {"muon": "Muon"}.get(self.rule, self.rule.upper())
 
     @classmethod
     def checked(
-        cls, overrides: Mapping[str, Any], adamw: Mapping[str, Any], rates: Mapping[str, Any], split_heads: bool
+        cls,
+        overrides: Mapping[str, Any],
+        adamw: Mapping[str, Any],
+        rates: Mapping[str, Any],
+        split_heads: bool,
+        rule: str,
     ) -> Router:
         by_pattern = {}
         for pattern, value in overrides.items():
             if not isinstance(value, Mapping):
-                value = {"use_muon": checks.choice(f"override of {pattern!r}", value, ("muon", "adamw")) == "muon"}
+                value = {f"use_{rule}": checks.choice(f"override of {pattern!r}", value, (rule, "adamw")) == rule}
             by_pattern[pattern] = dict(value)
         numbers = {key: checks.number(key, rate) for key, rate in rates.items() if rate is not None}
-        return cls(by_pattern, dict(adamw), numbers, checks.flag("split_heads", split_heads))
+        return cls(by_pattern, dict(adamw), numbers, checks.flag("split_heads", split_heads), rule=rule)
 
     def route_model(self, model: nn.Module, options_of: Mapping[bool, Collection[str]]) -> list[Route]:
-        """`options_of` has the options that have an effect, by `use_muon`. Any other that was given is warned of."""
+        """`options_of` has the options that have an effect, by the flag. Any other that was given is warned of."""
         if not isinstance(model, nn.Module):
             raise TypeError(f"for_model takes the model itself, not a {type(model).__name__}")
         if any(map(nn.parameter.is_lazy, model.parameters())):
@@ -87,10 +102,10 @@ class Router:
         ]
         is_plain = all(isinstance(param, torch.Tensor) and not nn.parameter.is_lazy(param) for _, param in named)
         is_muons = is_plain and all(isinstance(item, tuple) and item[1].dim() > 1 for item in items)
-        if "use_muon" in group or "param_names" in group or is_muons or not is_plain:
+        if self.flag in group or "param_names" in group or is_muons or not is_plain:
             group["params"] = items if "param_names" in group else named
             return [group]
-        parts = groups(self._route_all(model, named, self._matches(model)))
+        parts = groups(self._route_all(model, named, self._matches(model)), self.flag)
         if isinstance(rate := group.get("lr"), int | float):
             usual = [float(part.get("lr", usual_rate)) for part in parts]
             parts[0]["lr"] = rate
@@ -114,12 +129,13 @@ class Router:
 
     def _route(self, name: str, param: torch.Tensor, finding: Finding, given: dict[str, Any]) -> Route:
         reason, by_head = finding.reason, None
-        if given.get("use_muon", finding.role is Role.HIDDEN):
+        if given.get(self.flag, finding.role is Role.HIDDEN):
             if self.split_heads and (by_head := fusion.by_head(finding.matrices, tuple(param.shape))):
                 reason = by_head.what
-            options = {"use_muon": True, **(by_head or finding.matrices).options()}
+            parts = (by_head or finding.matrices).options()
+            options = {self.flag: True} | {k: x for k, x in parts.items() if self.rule == "muon" or k == "batched"}
         else:
-            options = {"use_muon": False, **self.adamw}
+            options = {self.flag: False, **self.adamw}
             if (key := _RATES.get(finding.role, "")) in self.rates:
                 options["lr"] = self.rates[key]
         if not finding.decays:
@@ -127,9 +143,9 @@ class Router:
         if "split" in given:
             options.pop("split_repeats", None)
         options |= given
-        if not given.keys().isdisjoint(("use_muon", "split", "batched")):
+        if not given.keys().isdisjoint((self.flag, "split", "batched")):
             reason = f"overridden; {reason}"
-        self.reasons[unwrapped(name)] = (options["use_muon"], split_of(options), reason)
+        self.reasons[unwrapped(name)] = (options[self.flag], split_of(options, self.rule), reason)
         return Route(name, param, finding.role, options, by_head is not None)
 
     def _matches(self, model: nn.Module) -> dict[str, set[int]]:
@@ -143,17 +159,18 @@ class Router:
     def _without_effect(
         self, routes: list[Route], matches: dict[str, set[int]], options_of: Mapping[bool, Collection[str]]
     ) -> Iterable[str]:
-        uses_muon = {id(route.param): bool(route.options["use_muon"]) for route in routes}
+        uses_muon = {id(route.param): bool(route.options[self.flag]) for route in routes}
         if not any(uses_muon.values()):
             yield (
-                "Muon.for_model found no hidden matrix with both sides of 8 or more, so AdamW trains everything: "
-                "print optimizer.routing for the reasons, and use overrides= to send a tensor to Muon"
+                f"{self._title}.for_model found no hidden matrix with both sides of 8 or more, so AdamW trains "
+                "everything: print optimizer.routing for the reasons, and use overrides= to send a tensor to "
+                f"{self._title}"
             )
-        yield from _unused("adamw=", self.adamw, {False}, options_of)
+        yield from _unused("adamw=", self.adamw, {False}, options_of, self._title)
         for pattern, options in self.overrides.items():
             rules = {uses_muon[key] for key in matches[pattern] if key in uses_muon}
-            yield from _unused(f"the override {pattern!r}", options, rules or {True, False}, options_of)
-        roles = {route.role for route in routes if not route.options["use_muon"]}
+            yield from _unused(f"the override {pattern!r}", options, rules or {True, False}, options_of, self._title)
+        roles = {route.role for route in routes if not route.options[self.flag]}
         for role, key in _RATES.items():
             if key in self.rates and role not in roles:
                 tied = " (a head that is tied to an embedding has embedding_lr)" if key == "head_lr" else ""
@@ -163,31 +180,31 @@ class Router:
 
 
 def _unused(
-    where: str, options: Iterable[str], rules: set[bool], options_of: Mapping[bool, Collection[str]]
+    where: str, options: Iterable[str], rules: set[bool], options_of: Mapping[bool, Collection[str]], title: str
 ) -> Iterable[str]:
     valid = {key for use_muon in rules for key in options_of[use_muon]}
-    names = " or ".join("Muon" if use_muon else "AdamW" for use_muon in sorted(rules))
+    names = " or ".join(title if use_muon else "AdamW" for use_muon in sorted(rules))
     for key in options:
         if key not in valid:
             hint = checks.nearest(str(key), valid)
             yield f"{key!r} in {where} has no effect, as it is no option of {names} groups; did you mean {hint!r}?"
 
 
-def groups(routes: Iterable[Route]) -> list[dict[str, Any]]:
-    """One for each set of options, with Muon's first."""
+def groups(routes: Iterable[Route], flag: str) -> list[dict[str, Any]]:
+    """One for each set of options, with AdamW's last."""
     by_options: dict[str, dict[str, Any]] = {}
     for route in routes:
         group = by_options.setdefault(repr(sorted(route.options.items())), route.options | {"params": []})
         group["params"].append((route.name, route.param))
-    return sorted(by_options.values(), key=lambda group: not group["use_muon"])
+    return sorted(by_options.values(), key=lambda group: not group[flag])
 
 
-def table(named: Iterable[tuple[str, torch.Tensor, Mapping[str, Any]]], router: Router | None) -> Routing:
+def table(named: Iterable[tuple[str, torch.Tensor, Mapping[str, Any]]], router: Router | None, rule: str) -> Routing:
     """Of each name, parameter and group. A reason is shown only while the group still does what was decided."""
     rows = []
     for name, param, group in named:
         use_muon, split, reason = router.reasons.get(unwrapped(name), (None, "", "")) if router else (None, "", "")
-        if (use_muon, split) != (group["use_muon"], split_of(group)):
+        if (use_muon, split) != (group.get(f"use_{rule}", True), split_of(group, rule)):
             reason = "as its group says" if use_muon is None else "as a checkpoint or an edit has set it"
-        rows.append(Row.of(name, () if nn.parameter.is_lazy(param) else param.shape, group, reason))
+        rows.append(Row.of(name, () if nn.parameter.is_lazy(param) else param.shape, group, rule, reason))
     return Routing(rows)

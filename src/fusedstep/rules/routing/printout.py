@@ -18,15 +18,15 @@ class Row(NamedTuple):
     reason: str
 
     @classmethod
-    def of(cls, name: str, shape: Iterable[int], group: Mapping[str, Any], reason: str) -> Row:
-        rule = "muon" if group["use_muon"] else "adamw"
+    def of(cls, name: str, shape: Iterable[int], group: Mapping[str, Any], own: str, reason: str) -> Row:
+        rule = own if group.get(f"use_{own}", True) else "adamw"
         decay = f"{float(group['weight_decay']):g}"
-        return cls(name, " x ".join(map(str, shape)) or "scalar", rule, split_of(group) or "-", decay, reason)
+        return cls(name, " x ".join(map(str, shape)) or "scalar", rule, split_of(group, own) or "-", decay, reason)
 
 
-def split_of(group: Mapping[str, Any]) -> str:
+def split_of(group: Mapping[str, Any], rule: str) -> str:
     """In words; empty if each tensor is one matrix."""
-    if not group["use_muon"]:
+    if not group.get(f"use_{rule}", True):
         return ""
     words = ["batch"] if group.get("batched") else []
     if (split := group.get("split")) is not None:
@@ -38,7 +38,7 @@ def split_of(group: Mapping[str, Any]) -> str:
 
 
 class Routing(dict[str, str]):
-    """Each parameter's name, with "muon" or "adamw". Printed, it is a table that also says how and why."""
+    """Each parameter's name, with its rule's. Printed, it is a table that also says how and why."""
 
     def __init__(self, rows: list[Row]) -> None:
         super().__init__((row.tensor, row.rule) for row in rows)
