@@ -86,6 +86,13 @@ def test_sparse_gradients_touch_only_their_rows(name, dtype, backend):
     assert bits(table[[2, 3, 5]]) == before
 
 
+def test_tables_of_different_widths_step_together(backend, device):
+    tables = [parameter(7, width, device=device) for width in (5, 130, 64)]
+    twin = Twin("SGD", tables, backend, lr=0.1, clip=("tensor", 1.0))
+    for rows in VISITS:
+        twin.step([sparse(table, rows) for table in tables])
+
+
 @on_cpu_backends
 def test_the_weight_norm_of_a_sparse_step_is_the_whole_tables(backend):
     table = parameter(7, 19)

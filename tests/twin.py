@@ -110,6 +110,12 @@ def snapshot(optimizer):
     return bits(parameters_of(optimizer)), saved
 
 
+def weights_and_state(optimizer):
+    """Without the last norm, whose last bits depend on the back end."""
+    weights, saved = snapshot(optimizer)
+    return weights, saved["state"]
+
+
 def tolerance(dtype):
     return 1e-12 if dtype.to_real() is torch.float64 else 3e-6
 

@@ -2,17 +2,17 @@
 
 import json
 import re
-import subprocess
 import sys
-import tempfile
 
+import machine_code
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import fusedstep as fs
-from fusedstep.backends.triton import build, pass_source, scalar_source
+from fusedstep.backends.base import SparsePass
+from fusedstep.backends.triton import build, pass_source, records, scalar_source
 from fusedstep.compiler.passes import Recipe, accumulate, measure, update
 from fusedstep.engine.decide import Policy, decide
 from fusedstep.options import Group, Settings
@@ -31,6 +31,7 @@ UPDATES = [
     ("AdamW", {}, F32, "exact", "fp32"),
     ("AdamW", {}, BF16, "exact", "fp32"),
     ("AdamW", {}, BF16, "compact", "int8"),
+    ("AdamW", {}, BF16, "stochastic", "int4"),
     ("Adam", {"amsgrad": True, "weight_decay": 0.1}, F64, "exact", "fp32"),
     ("SGD", {"momentum": 0.9, "nesterov": True}, FP16, "exact", "fp32"),
     ("Adadelta", {}, BF16, "exact", "bf16"),
@@ -43,27 +44,35 @@ UPDATES = [
 ]
 
 
-def kernels():
+def update_of(name, options, dtype, master, state, is_sparse=False, **extras):
+    param = torch.zeros(64, 64, dtype=dtype)
+    optimizer = getattr(fs, name)([param], lr=0.1, master_weights=master, state_format=state, **options)
+    group = optimizer._options(Group(optimizer.param_groups[0], Settings()))
+    layout = Layout.of(param, group, False, is_sparse, {})
+    extras |= {"sums": sum_type(GPU, dtype), "sparse": is_sparse, "counts_rows": layout.counts_rows}
+    [only] = update(Recipe(group.static.rule, layout.weights, layout.moments, dtype, **extras))
+    return only
+
+
+def kernels(nvidia):
     for name, options, dtype, master, state in UPDATES:
-        param = torch.zeros(64, 64, dtype=dtype)
-        optimizer = getattr(fs, name)([param], lr=0.1, master_weights=master, state_format=state, **options)
-        group = optimizer._options(Group(optimizer.param_groups[0], Settings()))
-        layout = Layout.of(param, group, False, False, {})
         extras = dict.fromkeys(["clamps", "averages", "stats", "maximize"], name in ("SGD", "Adamax"))
-        sums = sum_type(GPU, dtype)
-        [only] = update(Recipe(group.static.rule, layout.weights, layout.moments, dtype, sums=sums, **extras))
-        yield f"{name} {dtype} {master} {state}", build.kernel(only.program), pass_source.SIGNATURE
+        only = update_of(name, options, dtype, master, state, **extras)
+        yield f"{name} {dtype} {master} {state}", build.kernel(only.program, nvidia), records.SIGNATURE
         if name in ("AdamW", "NovoGrad"):
-            yield f"scalars of {name} {master} {state}", build.kernel(only.scalars), scalar_source.SIGNATURE
+            yield f"scalars of {name} {master} {state}", build.kernel(only.scalars, nvidia), scalar_source.SIGNATURE
+    only = update_of("Adam", {}, F32, "exact", "fp32", is_sparse=True, moves_touched_rows=True)
+    yield "sparse Adam", build.kernel(sparse := SparsePass.of(only.program, only.rows), nvidia), records.SIGNATURE
+    yield "scalars of sparse Adam's rows", build.rows(sparse), records.SIGNATURE
     for dtype, p in [(F32, 2), (BF16, 2), (FP16, 3), (F64, 3)]:
         program = measure(dtype, sum_type(GPU, dtype), p)[-1].program
-        yield f"measure {dtype} {p}", build.kernel(program), pass_source.SIGNATURE
-    yield "accumulate", build.kernel(accumulate(BF16, F32)[0].program), pass_source.SIGNATURE
+        yield f"measure {dtype} {p}", build.kernel(program, nvidia), records.SIGNATURE
+    yield "accumulate", build.kernel(accumulate(BF16, F32)[0].program, nvidia), records.SIGNATURE
     for dtype in (BF16, torch.int8):
-        yield f"accumulate in {dtype}", build.kernel(accumulate(BF16, dtype)[0].program), pass_source.SIGNATURE
+        yield f"accumulate in {dtype}", build.kernel(accumulate(BF16, dtype)[0].program, nvidia), records.SIGNATURE
     yield "fold", build.fold(measure(F32, sum_type(GPU, F32), 2)[0].program), pass_source.FOLD_SIGNATURE
     [verdict], _ = decide(Policy(fs.clip.GlobalNorm, 2, False, False, False, False, False))
-    yield "scalars of the verdict", build.kernel(verdict), scalar_source.SIGNATURE
+    yield "scalars of the verdict", build.kernel(verdict, nvidia), scalar_source.SIGNATURE
 
 
 def fp64_in_loops(ptx):
@@ -85,17 +94,14 @@ def describe(built):
             "atomics": "atomic" in code,
         }
     code = built.asm["ptx"]
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:  # registers are spilled after the PTX, by ptxas
-        cubin.write(built.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    registers, stack = machine_code.usage(built.asm["cubin"])  # they are spilled after the PTX, by ptxas
     return {
         "loads": bool(re.search(r"ld\.global\S*\.(v4\.[bf]32|v2\.[bf]64)", code)),
         "stores": bool(re.search(r"st\.global\S*\.(v4\.[bf]32|v2\.[bf]64)", code)),
-        "spills": len(re.findall(r"(ld|st)\.local", code)) + int(re.search(r"STACK:(\d+)", usage)[1]),
+        "spills": len(re.findall(r"(ld|st)\.local", code)) + stack,
         "atomics": bool(re.search(r"\b(atom|red)\.", code)),
         "fp64 in loops": fp64_in_loops(code),
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "registers": registers,
     }
 
 
@@ -103,12 +109,15 @@ def compile_for(kernel, signature, target):
     """With the options that the back end would choose."""
 
     def compiled(options):
-        return describe(triton.compile(ASTSource(kernel, signature), target=target, options=options))
+        return triton.compile(ASTSource(kernel, signature), target=target, options=options)
 
-    options = build.fitted_options(target.backend == "cuda", lambda options: compiled(options)["spills"])
-    return compiled(options) | {"options": options}
+    return compiled(build.fitted_options(target.backend == "cuda", lambda each: describe(compiled(each))["spills"]))
+
+
+def describe_all(name):
+    target = TARGETS[name]
+    return {key: describe(compile_for(*rest, target)) for key, *rest in kernels(target.backend == "cuda")}
 
 
 if __name__ == "__main__":
-    results = {name: compile_for(kernel, signature, TARGETS[sys.argv[1]]) for name, kernel, signature in kernels()}
-    print(json.dumps(results, indent=1))
+    print(json.dumps(describe_all(sys.argv[1]), indent=1))

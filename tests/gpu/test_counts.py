@@ -58,6 +58,27 @@ def test_a_step(params):
     assert optimizer.report.clip_factor < 1
 
 
+@pytest.mark.parametrize("name", ["Adam", "SGD", "Adagrad"])
+def test_a_sparse_step(name):
+    import targets
+
+    optimizer = targets.sparse_optimizer(name)
+    plan = optimizer._engine.plan
+    with simulator.count() as counts:
+        names, waits = targets.requests_of(optimizer)
+    assert requests(counts) == len(names) <= targets.SPARSE_REQUESTS
+    assert (counts.waits, waits, counts.pins) == (0, 0, 0)
+    assert optimizer.report.backends == ("triton",) and optimizer._engine.plan is plan
+
+
+def test_the_check_sees_a_wait():
+    import targets
+
+    optimizer = targets.sparse_optimizer("SGD")
+    optimizer.register_step_post_hook(lambda *_: torch.ones(1, device="cuda").item())
+    assert targets.requests_of(optimizer)[1] == 1
+
+
 def python_calls(work):
     """With Triton's and torch's. The simulator's own stand for native code, so they and their calls are left out."""
     calls, depth = [], 0

@@ -3,6 +3,7 @@
 import pytest
 
 build_kernels = pytest.importorskip("build_kernels", reason="needs Triton")
+targets = pytest.importorskip("targets")
 slow = pytest.mark.slow
 
 
@@ -10,10 +11,9 @@ slow = pytest.mark.slow
     "target", ["sm_75", pytest.param("sm_80", marks=slow), "sm_86", pytest.param("sm_90", marks=slow), "gfx942"]
 )
 def test_every_rule_and_format_compiles_to_vector_code_without_spills_atomics_or_needless_fp64(target):
-    kernels = list(build_kernels.kernels())
+    kernels = build_kernels.describe_all(target)
     assert len(kernels) > 10
-    for name, kernel, signature in kernels:
-        code = build_kernels.compile_for(kernel, signature, build_kernels.TARGETS[target])
+    for name, code in kernels.items():
         assert not code["spills"], name
         assert not code["atomics"], name
         if not name.startswith(("fold", "scalars")):
@@ -21,6 +21,15 @@ def test_every_rule_and_format_compiles_to_vector_code_without_spills_atomics_or
             # A thread's codes make less than the 16 bytes of a wide store.
             assert code["stores"] or name.startswith(("measure", "accumulate in torch.int8")), name
             assert target == "gfx942" or bool(code["fp64 in loops"]) == ("float64" in name), name
+
+
+@pytest.mark.parametrize("name", dict.fromkeys([*targets.FORMATS, *targets.REGISTERS]))
+def test_the_counts_of_adamws_kernels_on_sm_90(name):
+    code = targets.code_of(name)
+    assert code.barriers == 0
+    assert code.registers <= targets.REGISTERS.get(name, 128)
+    assert 10 < code.instructions <= targets.INSTRUCTIONS.get(name, 70)
+    assert (code.before_waiting > 0.5) == (name in targets.INSTRUCTIONS or "measure" in name)
 
 
 @pytest.mark.parametrize(("plain", "roomy", "lifts"), [(0, 0, False), (3, 0, True), (3, 3, False)])

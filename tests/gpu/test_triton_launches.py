@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.nn import Parameter
-from twin import Twin, clones, gradients_for, parameter, snapshot, step_with
+from twin import Twin, clones, gradients_for, parameter, snapshot, step_with, weights_and_state
 
 import fusedstep as fs
 from fusedstep.backends.items import Kernel
@@ -39,6 +39,22 @@ def test_chunks_tails_and_odd_addresses(dtype, offset):
 
     twin = Twin("AdamW", map(Parameter, tensors()), "auto", clip=1.0)
     assert twin.step(tensors()).backends == ("triton",)
+
+
+@pytest.mark.parametrize(
+    ("master", "state"), [("compact", "int8"), pytest.param("stochastic", "int4", marks=pytest.mark.slow)]
+)
+def test_blocks_have_the_torch_back_ends_bits_in_rows_of_any_length(master, state):
+    """Rows of whole blocks, rows that end in mid-block, odd rows, and one ragged row. Most are of two chunks."""
+    shapes = [(3, 6144), (130, 144), (90, 48), (70, 75), (1, 17_500), (17_500,)]
+    params = [parameter(*shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
+    formats = {"master_weights": master, "state_format": state}
+    optimizers = [fs.AdamW(clones(params), backend=backend, **formats) for backend in ("triton", "torch")]
+    for _ in range(2):
+        gradients = gradients_for(params)
+        for optimizer in optimizers:
+            step_with(optimizer, gradients)
+    assert weights_and_state(optimizers[0]) == weights_and_state(optimizers[1])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -85,9 +101,9 @@ def test_all_devices_share_one_norm_on_a_side_stream():
 
 @pytest.mark.parametrize("root", ["as it is", "NaN for subnormals"])
 def test_a_gradient_whose_square_is_subnormal(root, monkeypatch, uncompiled):
-    """The second root is that of Triton 3.6 on ROCm."""
+    """The second root is that of Triton 3.6 on ROCm, within the way round it that kernels take there."""
     if root != "as it is":
-        form = source.EXACT_F32["sqrt"]
+        form = source.SCALED_ROOT
         argument = form[len("tl.sqrt_rn(") : form.rindex(") * tl.where")]
         faulty = f"tl.where(({argument} > 0) & ({argument} < {2.0**-126}), float('nan'), {form})"
         monkeypatch.setitem(source.EXACT_F32, "sqrt", faulty)

@@ -4,16 +4,30 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from functools import cache
 from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 
 from fusedstep.backends.items import Item
-from fusedstep.compiler.programs import Program, ScalarProgram
+from fusedstep.compiler.programs import Program, RowProgram, ScalarProgram
 from fusedstep.compiler.values import BLOCK
 
 Fields: TypeAlias = Callable[[str], torch.Tensor]
 """Gives the float64 vector of a field. A single is its first element."""
+
+
+@dataclass(frozen=True, eq=False)
+class SparsePass(Program):
+    """A pass over the rows of a sparse gradient, with the row program that comes before it."""
+
+    rows: RowProgram | None = None
+
+    @staticmethod
+    @cache
+    def of(program: Program, rows: RowProgram | None) -> SparsePass:
+        return SparsePass(*(getattr(program, each.name) for each in fields(Program)), rows)  # type: ignore[call-arg]
 
 
 class Operand(NamedTuple):
@@ -36,7 +50,7 @@ class Operand(NamedTuple):
 
     def fitted_to(self, program: Program) -> Operand:
         """As one long row, unless it matters to `program` where rows begin."""
-        if self.rows == 1 and self.row_index is None:
+        if self.row_index is None and (self.rows == 1 or isinstance(program, SparsePass)):
             return self
         if program.has_rows or (self.row_index is not None and program.held_arrays):
             return self
@@ -60,6 +74,8 @@ class Backend(Protocol):
     name: str
     # It takes bare operands, and reads the gradients' addresses from their column, so a plan may keep its items.
     by_address: bool
+    # It runs a `SparsePass` whole: it takes the table's bare operand, and finds the rows by `fields.SPARSE_COLUMNS`.
+    finds_rows: bool
 
     def compile(self, program: Program | ScalarProgram, device: torch.device) -> None:
         """Does now all that could fail later, when a step has begun to write."""

@@ -8,7 +8,7 @@ from functools import cache
 import torch
 
 from fusedstep.backends import probe
-from fusedstep.backends.base import Backend, Operand, is_addressable
+from fusedstep.backends.base import Backend
 from fusedstep.backends.numba.numba_backend import NumbaBackend
 from fusedstep.backends.torch.torch_backend import TorchBackend
 from fusedstep.backends.triton import needs
@@ -49,11 +49,6 @@ def choose(name: str, program: Program | ScalarProgram, device: torch.device) ->
         backend = _probed_torch(program, device)
     backend.compile(program, device)
     return backend
-
-
-def takes(program: Program, operand: Operand, gradient: torch.Tensor, is_sparse: bool) -> bool:
-    """Whether a kernel can take this tensor. If not, it is left to the torch back end."""
-    return is_addressable(program, operand, gradient, is_sparse) and (gradient.is_cpu or not is_sparse)
 
 
 @cache

@@ -7,8 +7,10 @@ import math
 import numpy as np
 import torch
 
-from fusedstep.backends.base import Backend, Operand, run_now
+from fusedstep.backends.base import Backend, Operand, SparsePass, run_now
+from fusedstep.backends.torch import vectors
 from fusedstep.backends.torch.torch_backend import TorchBackend, run_once
+from fusedstep.backends.triton import records
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats import weights
 from fusedstep.compiler.programs import GRADIENT, Array, Program, ScalarProgram
@@ -35,7 +37,8 @@ def check(backend: Backend, program: Program | ScalarProgram, device: torch.devi
 
 def _run(backend: Backend, program: Program | ScalarProgram, device: torch.device) -> list[torch.Tensor]:
     generator, home = torch.Generator().manual_seed(0), devices.for_verdict([device])
-    numbers = {name: 0.25 + 0.5 * _uniform(len(_CASES), generator).double() for name in program.fields}
+    names = program.fields if isinstance(program, ScalarProgram) else records.columns(program)
+    numbers = {name: 0.25 + 0.5 * _uniform(len(_CASES), generator).double() for name in names}
     fields = {name: devices.move(x, home) for name, x in numbers.items()}
     if isinstance(program, ScalarProgram):
         counts = [
@@ -47,11 +50,43 @@ def _run(backend: Backend, program: Program | ScalarProgram, device: torch.devic
         results = [fields[name] for name in (*program.singles, *program.columns)]
     else:
         operands = [_operand(program, k, generator, device) for k in range(len(_CASES))]
-        addresses = np.array([operand.addresses.get(GRADIENT, 0) for operand in operands], np.int64)
-        fields[GRADIENT] = devices.upload(addresses, home).view(torch.float64)
-        run_now(backend, program, operands, fields.__getitem__, device)
+        fields[GRADIENT] = _addresses([operand.addresses.get(GRADIENT, 0) for operand in operands], home)
+        if isinstance(program, SparsePass):
+            _run_sparse(backend, program, operands, fields, device)
+        else:
+            run_now(backend, program, operands, fields.__getitem__, device)
         results = [fields[name] for name in program.totals]
     return [*map(_on_host, results), *(array for operand in operands for array in _decoded(operand.arrays))]
+
+
+def _addresses(numbers: list[int], home: torch.device) -> torch.Tensor:
+    return devices.upload(np.array(numbers, np.int64), home).view(torch.float64)
+
+
+def _run_sparse(
+    backend: Backend, program: SparsePass, tables: list[Operand], fields: dict[str, torch.Tensor], device: torch.device
+) -> None:
+    """Each table's gradient has all rows but the first."""
+    home, rows = fields[GRADIENT].device, program.rows
+    indices = [torch.arange(1, table.rows, device=device) for table in tables]
+    for table in tables:
+        for name in rows.results if rows else ():
+            del table.arrays[name]
+        for name in rows.loads.values() if rows else ():
+            table.arrays[name] = torch.arange(table.rows, device=device)
+            table.addresses[name] = table.arrays[name].data_ptr()
+    if backend.finds_rows:
+        scratch = [index.new_empty(len(index) * len(rows.results if rows else ())) for index in indices]
+        fields["row_count"] = devices.upload(np.array([*map(len, indices)], np.float64), home)
+        fields["row_index"] = _addresses([index.data_ptr() for index in indices], home)
+        fields["row_scratch"] = _addresses([each.data_ptr() for each in scratch], home)
+        return run_now(backend, program, tables, fields.__getitem__, device)
+    for table, index in zip(tables, indices, strict=True):
+        arrays = table.arrays | {GRADIENT: table.arrays[GRADIENT][:-1]}
+        operand = table._replace(rows=len(index), arrays=arrays, row_index=index)
+        if rows:
+            vectors.run_rows(rows, program, operand, fields.__getitem__)
+        run_now(backend, program, [operand.fitted_to(program)], fields.__getitem__, device)
 
 
 def _decoded(stored: dict[str, torch.Tensor]) -> list[torch.Tensor]:
@@ -69,7 +104,7 @@ def _decoded(stored: dict[str, torch.Tensor]) -> list[torch.Tensor]:
 
 def _operand(program: Program, case: int, generator: torch.Generator, device: torch.device) -> Operand:
     rows, columns, offset = _CASES[case]
-    if not program.has_rows:
+    if not (program.has_rows or isinstance(program, SparsePass)):
         rows, columns = 1, rows * columns
     arrays = {}
     for name, array in program.arrays.items():

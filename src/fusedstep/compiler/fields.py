@@ -33,11 +33,18 @@ class Inputs(NamedTuple):
     joint_limit: float = math.inf  # on one L2 norm over all optimizers of a Stepper
 
 
+SPARSE_COLUMNS = (
+    "row_count",  # of a sparse gradient
+    "row_index",  # the address of its indices
+    "row_scratch",  # the address of 8 bytes for each row and each result of the row program
+)
+
 INPUT_COLUMNS = (
     GRADIENT,  # its address
     "present",  # 1 if the tensor has a gradient at this step
     "lr",
     "tensor_limit",  # the group's own limit on each tensor's gradient norm
+    *SPARSE_COLUMNS,
 )
 """The columns that the host sends with each step, besides a "rule.<option>" for each float option of the rule."""
 

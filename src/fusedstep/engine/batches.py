@@ -10,7 +10,7 @@ from typing import TypeAlias
 import torch
 
 from fusedstep.backends import choice
-from fusedstep.backends.base import Backend, Binding, Operand, run_now
+from fusedstep.backends.base import Backend, Binding, Operand, SparsePass, run_now
 from fusedstep.backends.items import HostCall, Item
 from fusedstep.backends.torch import vectors
 from fusedstep.compiler.programs import GRADIENT, Program, Round, ScalarProgram
@@ -87,8 +87,10 @@ class Batch:
         each = self.rounds[number]
         if each.program is None:
             return []
-        items = self._items(each.program, label, self._device, is_by_row=self._is_sparse or each.rows is not None)
-        if each.rows is None:
+        is_sparse = self._is_sparse and GRADIENT in each.program.arrays
+        program = SparsePass.of(each.program, each.rows) if is_sparse else each.program
+        items = self._items(program, label, self._device, is_by_row=is_sparse or each.rows is not None)
+        if each.rows is None or self._bound[program].binding is not None:
             return items
         return [HostCall(self._named(f"{label}, rows"), partial(self._run_rows, each), self._why(_BY_ROW)), *items]
 
@@ -118,7 +120,7 @@ class Batch:
         backend = choice.choose("torch" if is_pass and not self._on_kernels else self._binder.backend, program, device)
         if is_pass:
             self.backends.add(backend.name)
-        is_kept = backend.by_address and not is_by_row
+        is_kept = backend.finds_rows if isinstance(program, SparsePass) else backend.by_address and not is_by_row
         return _Bound(backend, backend.bind(program, buffers.field, device) if is_kept else None)
 
     def _named(self, label: str) -> str:

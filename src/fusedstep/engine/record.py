@@ -15,7 +15,7 @@ from fusedstep.backends.items import Collective, HostCall, Item
 from fusedstep.compiler import fields, passes, rule
 from fusedstep.compiler.formats.weights import WEIGHT
 from fusedstep.compiler.programs import Round, ScalarProgram
-from fusedstep.engine import buckets, decide, matrices, outlines
+from fusedstep.engine import buckets, decide, matrices, outlines, sparse
 from fusedstep.engine.batches import Batch, BatchSet, Binder
 from fusedstep.engine.buffers import Buffers, FieldBuffer
 from fusedstep.engine.guards.checked import CheckedTensor
@@ -84,6 +84,7 @@ class Recorder:
         # The quick sum of squares is right to fp32's precision, and float64 gradients deserve an exact factor.
         self._is_quick = all(tensor.gradient.dtype is not torch.float64 for tensor in first)
         self._opaque: dict[int, CheckedTensor] = {}
+        self._sparse = sparse.RowColumns(self.buffers, self.tensors.rows)
         self._elements = 0
         self.devices: set[torch.device] = set()
         self.offloading: set[torch.device] = set()
@@ -157,6 +158,8 @@ class Recorder:
                 batch.add(tensor.name, tensor.operand, scratch)
             self.devices.add(tensor.device)
             self._elements += tensor.operand.rows * tensor.operand.columns
+            if tensor.is_sparse and tensor.on_kernels:
+                self._sparse.add(tensor.index, tensor.name, tensor.rounds[-1].rows)
             if tensor.is_opaque and self._mode.updates:
                 self._opaque[tensor.index] = tensor
             if self._statics[self._param_list.groups[tensor.index]].offload and tensor.device.type == "cuda":
@@ -198,8 +201,7 @@ class Recorder:
         before_rounds, after_rounds = decide.decide(self._policy())
         plain = [outline for outline in self._outlines if not outline.needs.matrices]
         checks: list[Item | Meeting] = [
-            *self._shared.read(self._shared_keys, self.buffers),
-            *self.buffers.upload(),
+            *self._send_inputs(),
             *matrices.reserve([work for work, _ in self._buckets]),
             *self._early_rounds(self._measuring, "measure"),
             *self._last_round(self._measuring, "measure"),
@@ -242,7 +244,10 @@ class Recorder:
         if other is not self:
             common = self.buffers.written_by_programs() & other.buffers.written_by_programs()
             self.buffers.copy_from(other.buffers, common - self._constants.fields.keys())
-        return Plan([*self._shared.read(self._shared_keys, self.buffers), *self.buffers.upload(), *self._after_verdict])
+        return Plan([*self._send_inputs(), *self._after_verdict])
+
+    def _send_inputs(self) -> list[Item]:
+        return [*self._shared.read(self._shared_keys, self.buffers), *self._sparse.items(), *self.buffers.upload()]
 
     def _policy(self) -> decide.Policy:
         return decide.Policy(

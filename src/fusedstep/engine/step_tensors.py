@@ -36,6 +36,11 @@ class StepTensors:
         assert self._gradients is not None
         return self._gradients.by_index()
 
+    def rows(self) -> dict[int, torch.Tensor]:
+        """Of the sparse gradients, by their parameter's index."""
+        assert self._gradients is not None
+        return self._gradients.rows
+
     def entry(self, index: int) -> Mapping[Any, Any]:
         """The state of one parameter."""
         entry: Mapping[Any, Any] = self._state.get(self.checked[index].param, {})

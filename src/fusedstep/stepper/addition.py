@@ -8,8 +8,7 @@ from operator import is_
 import numpy as np
 import torch
 
-from fusedstep.backends import choice
-from fusedstep.backends.base import Operand
+from fusedstep.backends.base import Operand, is_addressable
 from fusedstep.compiler import fields, passes
 from fusedstep.compiler.programs import GRADIENT
 from fusedstep.engine.batches import BatchSet, Binder
@@ -45,7 +44,7 @@ class Addition:
             operand = stored.operand(index)
             rounds = passes.accumulate(gradient.dtype, operand.arrays[passes.SUM].dtype)
             self._operands.sums.append((self._keys[index], operand))
-            on_kernels = all(choice.takes(each.program, operand, gradient, False) for each in rounds if each.program)
+            on_kernels = all(is_addressable(each.program, operand, gradient, False) for each in rounds if each.program)
             batches.find(rounds, gradient.device, on_kernels).add(f"gradient {index}", operand)
         label = "add to the sums"
         additions = [item for batch in batches for item in (*batch.scalars(-1, label), *batch.passes(-1, label))]

@@ -25,6 +25,7 @@ _SHORTEST_TASK, _LONGEST_TASK, _TASKS_A_THREAD = 2**15, 2**20, 32
 class NumbaBackend:
     name = "numba"
     by_address = True
+    finds_rows = False
 
     def can_compile(self, program: Program | ScalarProgram) -> bool:
         needs_half = isinstance(program, Program) and program.uses("from_half", "to_half")

@@ -164,8 +164,8 @@ class _Pack:
         row, column = block // blocks_a_row, block % blocks_a_row * BLOCK
         first = first + row * columns
         if self.pieces[0].row_index is not None:
-            index = torch.cat([p.row_index for p in self.pieces if p.row_index is not None]).to(self.device)
-            first = index.repeat_interleave(self.pieces[0].blocks_a_row) * columns
+            index = [p.row_index.repeat_interleave(p.blocks_a_row) for p in self.pieces if p.row_index is not None]
+            first = torch.cat(index).to(self.device) * columns
         return param_index, first + column, columns - column
 
     def scalar(self, column: torch.Tensor) -> torch.Tensor:

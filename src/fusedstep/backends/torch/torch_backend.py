@@ -17,6 +17,7 @@ from fusedstep.util import devices
 class TorchBackend:
     name = "torch"
     by_address = False
+    finds_rows = False
 
     def __init__(self, computes_on: torch.device | None = None) -> None:
         """By default it computes where the weights are."""

@@ -11,7 +11,8 @@ from typing import Any
 import triton
 import triton.language
 
-from fusedstep.backends.triton import pass_source, scalar_source, source
+from fusedstep.backends.base import SparsePass
+from fusedstep.backends.triton import pass_source, row_source, scalar_source, source
 from fusedstep.compiler.programs import Program, ScalarProgram
 
 
@@ -37,8 +38,13 @@ def interpreting() -> bool:
 
 
 @cache
-def kernel(program: Program | ScalarProgram) -> Any:
-    return _jit(pass_source.kernel(program) if isinstance(program, Program) else scalar_source.kernel(program))
+def kernel(program: Program | ScalarProgram, nvidia: bool) -> Any:
+    return _jit(pass_source.kernel(program, nvidia) if isinstance(program, Program) else scalar_source.kernel(program))
+
+
+@cache
+def rows(program: SparsePass) -> Any:
+    return _jit(row_source.kernel(program))
 
 
 @cache

@@ -1,97 +1,115 @@
 """Prints a pass as a Triton kernel.
 
-Each instance of the kernel takes one chunk of one operand, a tile of blocks at a time, in two loops. The first runs
-as far as the kernel itself has seen every address and length to be a multiple of 16, and says so to the compiler,
-which then emits 128-bit loads and stores. The second takes whatever is left, an element at a time.
+Each instance of the kernel takes one chunk of one operand, a tile of blocks at a time, in two loops. The *vector loop*
+runs as far as the kernel itself has seen addresses and lengths to be aligned, and says so to the compiler, which then
+emits wide loads and stores. The second loop takes whatever is left, an element at a time.
+
+A tile is a matrix whose rows are *runs* of neighbouring elements. In the vector loop each thread has one run, of at
+most 16 bytes in any array. All arrays then lie in the threads alike, so nothing needs shared memory or a barrier.
 """
 
 from __future__ import annotations
 
-from fusedstep.backends.triton import source
+from dataclasses import dataclass
+
+from fusedstep.backends.base import SparsePass
+from fusedstep.backends.triton import records, source
 from fusedstep.backends.triton.source import THREADS, TYPES, indent, pointer, stored_type
 from fusedstep.compiler.programs import GRADIENT, Program
 from fusedstep.compiler.values import BLOCK, Level, Value
 
-TABLE = ("param_index", "first_chunk", "end_chunk", "rows", "columns")
-"""The int64 record of an operand. It goes on with the addresses of the held arrays."""
-
 CHUNK_BLOCKS = 256
-SIGNATURE = {"owners": "*i32", "table": "*i64", "fields": "*i64", "partials": "*fp64"}
 FOLD_SIGNATURE = {"table": "*i64", "fields": "*i64", "partials": "*fp64"}
 
 _SMALL_TILE = 4  # blocks: two elements a thread, as each needs registers for addresses of its own
 _FOLD_WIDTH = 1024
+_HALF = BLOCK // 2
 
 
-def kernel(program: Program) -> str:
-    """The text of `def kernel(...)`, whose arguments are `SIGNATURE`."""
+def elements_a_thread(program: Program) -> int:
+    """In one turn of the vector loop. More than 8 would spill registers."""
+    return min(8, *(16 // array.dtype.itemsize for array in program.arrays.values() if array.lanes > 1))
+
+
+def chunks(program: Program, blocks: int) -> int:
+    """The instances for an operand of this many blocks. Those of a table share whatever rows its gradient has."""
+    return min(max(blocks // 16, 8), 1024) if isinstance(program, SparsePass) else -(-blocks // CHUNK_BLOCKS)
+
+
+def kernel(program: Program, nvidia: bool) -> str:
+    """The text of `def kernel(...)`, whose arguments are `records.SIGNATURE`."""
     names = {node: f"v{k}" for k, node in enumerate(program.body)}
-    arrays = list(program.arrays)
-    elementwise = [k for k, name in enumerate(arrays) if program.arrays[name].per == "element"]
-    # In the first loop a thread takes 16 bytes of the narrowest array; twice that if there is nothing to store.
-    # 8-bit arrays get 8 bytes, as 16 elements a thread would spill registers.
-    narrowest = max(min(program.arrays[arrays[k]].dtype.itemsize for k in elementwise), 2)
-    tile = THREADS * (16 if program.stores else 32) // narrowest // BLOCK
-
-    opening = [
-        "chunk = tl.program_id(0).to(tl.int64)",
-        "operand = tl.load(owners + chunk).to(tl.int64)",
-        *_record(program),
-        *(f"a{k} = {_address(program, name)}" for k, name in enumerate(arrays)),
-        f"aligned = (({' | '.join(f'a{k}' for k in elementwise)}) & 15) == 0",
-        f"blocks_a_row = (columns + {BLOCK - 1}) // {BLOCK}",
-        f"start = (chunk - first_chunk) * {CHUNK_BLOCKS}",
-        "first_row = start // blocks_a_row",
-        f"goes = tl.load({_in_column(program, program.gate)}) != 0",
-        f"end = tl.where(goes, tl.minimum(start + {CHUNK_BLOCKS}, rows * blocks_a_row), start)",
-        *(f"{names[node]} = {_uniform(node, program, names)}" for node in program.body if node.level is Level.UNIFORM),
-        *(f"total{k} = tl.zeros((), {TYPES[total.value.type]})" for k, total in enumerate(program.totals.values())),
-        # One long row with a ragged end is aligned up to its last whole tile.
-        f"whole = tl.where(rows == 1, tl.minimum(end, columns // {tile * BLOCK} * {tile}), start)",
-        "stop = tl.where(aligned, tl.where((columns & 15) == 0, end, whole), start)",
-    ]
-    loops = [
-        *_loop(program, names, tile, aligned=True),
-        "stop = end",
-        *_loop(program, names, _SMALL_TILE, aligned=False),
-    ]
-    count = len(program.totals)
-    closing = [f"tl.store(partials + chunk * {count} + {k}, total{k}.to(tl.float64))" for k in range(count)]
-    return source.function(SIGNATURE, opening + loops + closing)
-
-
-def _record(program: Program) -> list[str]:
-    entry = f"entry = table + operand * {len(TABLE) + len(program.held_arrays)}"
-    return [entry, *(f"{field} = tl.load(entry + {k})" for k, field in enumerate(TABLE))]
-
-
-def _in_column(program: Program, name: str, type: str = "tl.float64") -> str:
-    return f"{pointer(f'tl.load(fields + {program.fields.index(name)})', type)} + param_index"
-
-
-def _address(program: Program, name: str) -> str:
-    if name == GRADIENT:
-        return f"tl.load({_in_column(program, GRADIENT, 'tl.int64')})"
-    return f"tl.load(entry + {len(TABLE) + program.held_arrays.index(name)})"
-
-
-def _loop(program: Program, names: dict[Value, str], tile: int, aligned: bool) -> list[str]:
-    """Takes the blocks from `start` to `stop`, with a running total in each lane."""
-    before, body, after = [], _tile(program, names, tile, aligned), []
-    for k, total in enumerate(program.totals.values()):
-        lanes, x = f"lanes{k}_{int(aligned)}", names[total.value]
-        folded = f"tl.{total.kind}(tl.{total.kind}({lanes}, axis=1), axis=0)"
-        before += [f"{lanes} = tl.zeros(({tile}, {BLOCK}), {TYPES[total.value.type]})"]
-        body += [f"{lanes} = {lanes} + {x}" if total.kind == "sum" else f"{lanes} = tl.maximum({lanes}, {x})"]
-        after += [
-            f"total{k} = total{k} + {folded}" if total.kind == "sum" else f"total{k} = tl.maximum(total{k}, {folded})"
+    vector = _Loop(program, names, nvidia, THREADS, elements_a_thread(program))
+    lines = records.open_chunk(program)
+    lines += [f"a{k} = {records.address(program, name)}" for k, name in enumerate(program.arrays)]
+    lines += [f"total{k} = tl.zeros((), {TYPES[total.value.type]})" for k, total in enumerate(program.totals.values())]
+    if isinstance(program, SparsePass) and not _gathers(program):
+        # An index outside the table makes the norm NaN, and so skips the step. The indices are sorted.
+        lines += [
+            "lowest = tl.load(index, mask=rows > 0, other=0)",
+            "highest = tl.load(index + rows - 1, mask=rows > 0, other=-1)",
+            *(f"total{k} += tl.where((lowest < 0) | (highest >= table_rows), float('nan'), 0)" for k in _sums(program)),
+            "columns *= rows",
+            "rows = tl.minimum(rows, 1)",
         ]
-    return [*before, "while start < stop:", *indent([*body, f"start += {tile}"]), *after]
+    lines += _bounds(program, vector.blocks)
+    lines += [f"{names[x]} = {_uniform(x, program, names)}" for x in program.body if x.level is Level.UNIFORM]
+    lines += ["done = end * 0", *vector.lines(), "done = stop", "stop = end"]
+    lines += _Loop(program, names, nvidia, _SMALL_TILE, BLOCK).lines()
+    count = len(program.totals)
+    lines += [f"tl.store(partials + chunk * {count} + {k}, total{k}.to(tl.float64))" for k in range(count)]
+    return source.function(records.SIGNATURE, lines)
+
+
+def _sums(program: Program) -> list[int]:
+    return [k for k, total in enumerate(program.totals.values()) if total.kind == "sum"]
+
+
+def _gathers(program: Program) -> bool:
+    """Whether it takes from a table the rows that a sparse gradient has."""
+    return isinstance(program, SparsePass) and bool(program.held_arrays)
+
+
+def _is_gathered(program: Program, name: str) -> bool:
+    return _gathers(program) and name != GRADIENT and program.arrays[name].per != "row"
+
+
+def _bounds(program: Program, tile: int) -> list[str]:
+    """Finds the chunk's `end` and the vector loop's `stop`, in blocks from its start, and moves the addresses there.
+
+    Offsets are 64-bit for a chunk, and 32-bit within one.
+    """
+    share = f"tl.cdiv(rows * blocks_a_row, (end_chunk - first_chunk) * {tile}) * {tile}"
+    wide = [f"a{k}" for k, array in enumerate(program.arrays.values()) if array.lanes > 1]
+    lines = [
+        f"aligned = (({' | '.join(wide)}) & 15) == 0",
+        f"blocks_a_row = (columns + {BLOCK - 1}) // {BLOCK}",
+        f"span = {share if isinstance(program, SparsePass) else CHUNK_BLOCKS}",
+        "start = (chunk - first_chunk) * span",
+        "end = tl.where(goes, tl.minimum(tl.maximum(rows * blocks_a_row - start, 0), span), 0).to(tl.int32)",
+        f"whole = tl.minimum(tl.maximum(columns // {BLOCK} - start, 0), end).to(tl.int32)",  # of a single row
+    ]
+    if program.has_rows or _gathers(program):
+        ragged = "0" if _gathers(program) else "tl.where(rows == 1, whole, 0)"
+        lines += [
+            "row_blocks = tl.maximum(blocks_a_row, 1).to(tl.int32)",
+            f"padding = (blocks_a_row * {BLOCK} - columns).to(tl.int32)",
+            "first_row = start // row_blocks",
+            "skipped = (start - first_row * row_blocks).to(tl.int32)",
+            f"origin = start * {BLOCK} - first_row * padding",
+            f"stop = tl.where(aligned, tl.where((columns & 15) == 0, end, {ragged}), 0)",
+        ]
+    else:  # such operands are a single row, of which the vector loop takes whole tiles
+        lines += [f"origin = start * {BLOCK}", f"stop = tl.where(aligned, whole & -{tile}, 0)"]
+    for k, (name, array) in enumerate(program.arrays.items()):
+        first = {"element": "origin", "block": f"start * {array.lanes}", "row": "first_row"}[array.per]
+        lines += [] if _is_gathered(program, name) else [f"a{k} += {first} * {array.dtype.itemsize}"]
+    return lines
 
 
 def _uniform(node: Value, program: Program, names: dict[Value, str]) -> str:
     if node in program.scalars:
-        x = f"(tl.load({_in_column(program, program.scalars[node])}) + tl.zeros((1, 1), tl.float64))"
+        x = f"(tl.load({records.in_column(program, program.scalars[node])}) + tl.zeros((1, 1), tl.float64))"
         return _as_type(x, node)
     if node.op == "constant":
         return source.constant(node, "(1, 1)")
@@ -102,51 +120,172 @@ def _as_type(x: str, node: Value) -> str:
     return f"{x} != 0" if node.type == "bool" else f"{x}.to({TYPES[node.type]})"
 
 
-def _tile(program: Program, names: dict[Value, str], tile: int, aligned: bool) -> list[str]:
-    # Offsets are 64-bit for a block, and 32-bit within one.
-    lines = [f"block = start + tl.arange(0, {tile})[:, None]", f"lane = tl.arange(0, {BLOCK})[None, :]"]
-    lines += [f"width = {'columns // 16 * 16' if aligned else 'columns'}", "inside = block < stop"]
-    if program.has_rows:
-        # A 64-bit division costs a subroutine and its registers, so it is done once a chunk.
-        lines += ["near = (block - first_row * blocks_a_row).to(tl.int32)", "down = near // blocks_a_row.to(tl.int32)"]
-        lines += [f"column = (near - down * blocks_a_row) * {BLOCK}", "first = (first_row + down) * width + column"]
-    else:  # such operands are a single row
-        lines += [f"column = block * {BLOCK}", "first = column"]
-    lines += [f"left = tl.where(inside, tl.minimum(width - column, {BLOCK}), 0).to(tl.int32)"]
-    lines += ["valid = lane < left // 16 * 16" if aligned else "valid = lane < left"]
+@dataclass(frozen=True)
+class _Loop:
+    """Takes the chunk's blocks from `done` to `stop`, in tiles of `runs` runs of `length` elements."""
 
-    addresses = {}
-    for k, (name, array) in enumerate(program.arrays.items()):
-        start = pointer(f"a{k}", stored_type(array.dtype))
-        lines += [f"p{k} = tl.multiple_of({start}, 16)" if aligned and array.per == "element" else f"p{k} = {start}"]
-        offset, mask = _NIBBLES if array.nibbles else _OFFSETS[array.per]
-        addresses[name] = f"p{k} + {offset}", mask
+    program: Program
+    names: dict[Value, str]
+    nvidia: bool
+    runs: int
+    length: int
 
-    # All loads come first, so that they wait for memory together. ptxas will not move one past an exact division.
-    for node in sorted(program.body, key=lambda node: node not in program.loads):
-        if node in program.loads:
-            address, mask = addresses[program.loads[node]]
-            lines += [f"{names[node]} = {_as_type(f'tl.load({address}, mask={mask}, other=0)', node)}"]
-            if program.arrays[program.loads[node]].nibbles:
-                lines += [f"{names[node]} = ({names[node]} << (28 - lane // {_HALF} * 4)) >> 28"]
-        elif node.level is not Level.UNIFORM:
-            lines += [f"{names[node]} = {source.expression(node, (names[arg] for arg in node.args))}"]
-    if program.has_blocks:
-        lines += ["tl.debug_barrier()"]  # every thread has read a block's scale before one overwrites it
-    for name, value in program.stores.items():
-        address, mask = addresses[name]
-        if program.arrays[name].nibbles:
-            halves = f"tl.reshape(({names[value]} & 15) << (lane // {_HALF} * 4), ({tile}, 2, {_HALF}))"
-            address = address.replace(f"lane % {_HALF}", f"tl.arange(0, {_HALF})[None, :]")
-            lines += [f"tl.store({address}, tl.sum({halves}, axis=1).to(tl.int8), mask={mask})"]
-            continue
-        lines += [f"tl.store({address}, {names[value]}.to({stored_type(program.arrays[name].dtype)}), mask={mask})"]
-    return lines
+    @property
+    def is_vector(self) -> bool:
+        return self.length < BLOCK
 
+    @property
+    def blocks(self) -> int:
+        return self.runs * self.length // BLOCK
 
-_HALF = BLOCK // 2
-_NIBBLES = f"block * {_HALF} + lane % {_HALF}", "inside"
-_OFFSETS = {"element": ("first + lane", "valid"), "block": ("block", "inside"), "row": ("first_row + down", "inside")}
+    @property
+    def _runs_a_block(self) -> int:
+        return BLOCK // self.length
+
+    @property
+    def _has_rows(self) -> bool:
+        return self.program.has_rows or _gathers(self.program)
+
+    def lines(self) -> list[str]:
+        program, names = self.program, self.names
+        before = [
+            f"run = tl.arange(0, {self.runs})[:, None]",
+            f"part = run % {self._runs_a_block} * {self.length}",  # where the run begins in its block
+            f"lane = part + tl.arange(0, {self.length})[None, :]",
+        ]
+        for k, array in enumerate(program.arrays.values()):
+            start = pointer(f"a{k}", stored_type(array.dtype))
+            before += [
+                f"p{k} = tl.multiple_of({start}, 16)" if self.is_vector and array.lanes > 1 else f"p{k} = {start}"
+            ]
+
+        if self._has_rows:  # the row of each run, counted from the chunk's first, and its block within that row
+            before += [
+                f"within = skipped + done + run // {self._runs_a_block}",
+                "down = within // row_blocks",
+                "within -= down * row_blocks",
+            ]
+
+        # All loads come first, so that they wait for memory together. ptxas will not move one past an exact division.
+        # Where a tile has few bytes, those of the next one are on their way while this one is computed.
+        if self.is_vector and (program.has_blocks or not program.stores) and not _gathers(program):
+            carried = [*(names[node] for node in program.loads), "block", "first", "inside", "valid"]
+            before += self._load("done", "next_")
+            body = [f"{name} = next_{name}" for name in carried] + self._load(f"done + {self.blocks}", "next_")
+        else:
+            body = self._load("done", "")
+        body += [f"{names[x]} = {self._value(x)}" for x in program.body if x.level is not Level.UNIFORM]
+        # A block's scale is overwritten only when all have read it. A vector loop's block lies in one warp, whose
+        # threads have met to find its largest element.
+        if program.has_blocks and not self.is_vector:
+            body += ["tl.debug_barrier()"]
+        body += [self._store(name, names[value]) for name, value in program.stores.items()]
+
+        after = []
+        for k, total in enumerate(program.totals.values()):
+            lanes, x, kind = f"lanes{k}_{self.length}", names[total.value], total.kind
+            join = "{} + {}" if kind == "sum" else "tl.maximum({}, {})"
+            if self.is_vector:  # one running total for each thread, which saves registers
+                x = f"tl.{kind}({x}, axis=1, keep_dims=True)"
+            before += [
+                f"{lanes} = tl.zeros(({self.runs}, {1 if self.is_vector else BLOCK}), {TYPES[total.value.type]})"
+            ]
+            body += [f"{lanes} = {join.format(lanes, x)}"]
+            after += [f"total{k} = " + join.format(f"total{k}", f"tl.{kind}(tl.{kind}({lanes}, axis=1), axis=0)")]
+        return [*before, "while done < stop:", *indent([*body, f"done += {self.blocks}"]), *after]
+
+    def _load(self, done: str, prefix: str) -> list[str]:
+        """Finds the tile that begins with block `done`, and loads its arrays as they are stored."""
+        block, first, inside, valid = (prefix + name for name in ("block", "first", "inside", "valid"))
+        lines = [f"{block} = {done} + run // {self._runs_a_block}", f"{inside} = {block} < stop"]
+        if _gathers(self.program):
+            lines += records.find_row("(first_row + down)", inside)
+            lines += [
+                f"table_first = row * {'(columns // 16 * 16)' if self.is_vector else 'columns'} + within * {BLOCK}"
+            ]
+            lines += ["table_block = row * row_blocks + within"]
+        lane, padding = ("part", "(padding // 16 * 16)") if self.is_vector else ("lane", "padding")
+        if self._has_rows:
+            lines += [f"{first} = {block} * {BLOCK} - down * {padding}"]
+            lines += [f"{valid} = {inside} & ((within < row_blocks - 1) | ({lane} < {BLOCK} - {padding}))"]
+        elif self.is_vector:
+            lines += [f"{first} = {block} * {BLOCK}", f"{valid} = tl.full(({self.runs}, 1), 1, tl.int1)"]
+            lines += [f"{valid} &= {done} < stop"] if prefix else []
+        else:
+            lines += [f"{first} = {block} * {BLOCK}", f"{valid} = {inside} & (origin + {first} + lane < columns)"]
+        for node, name in self.program.loads.items():
+            address, mask = self._place(name, prefix, "part" if self._words(name) else "lane")
+            if words := self._words(name):
+                address = f"tl.multiple_of({pointer(f'({address})', 'tl.int32')}, [{4 * words}, {4 * words}])"
+                address += f" + tl.arange(0, {words})[None, :]"
+            lines += [f"{prefix}{self.names[node]} = tl.load({address}, mask={mask}, other=0)"]
+        if self._has_rows:  # on to the next tile, without a division
+            lines += [
+                f"within += {self.blocks} % row_blocks",
+                f"down += {self.blocks} // row_blocks + (within >= row_blocks).to(tl.int32)",
+                "within = tl.where(within >= row_blocks, within - row_blocks, within)",
+            ]
+        return lines
+
+    def _words(self, name: str) -> int:
+        """In a run of this array, if it is loaded as 32-bit words. They take fewer registers than its elements."""
+        size = self.program.arrays[name].dtype.itemsize
+        return self.length * size // 4 if self.is_vector and size < 4 else 0
+
+    def _place(self, name: str, prefix: str = "", lane: str = "lane") -> tuple[str, str]:
+        """The addresses of a tile in this array, and which of them exist."""
+        array, start = self.program.arrays[name], f"p{list(self.program.arrays).index(name)}"
+        mask = prefix + ("valid" if array.per == "element" else "inside")
+        prefix = "table_" if _is_gathered(self.program, name) else prefix
+        if array.per == "element":
+            return f"{start} + ({prefix}first + {lane})", mask
+        if array.nibbles:
+            return f"{start} + ({prefix}block * {_HALF} + {lane} % {_HALF})", mask
+        return f"{start} + {f'{prefix}block' if array.per == 'block' else 'down'}", mask
+
+    def _value(self, node: Value) -> str:
+        names = self.names
+        if node in self.program.loads:
+            return self._unpacked(node)
+        if node.op == "valid":
+            return f"tl.broadcast_to(valid, ({self.runs}, {self.length}))"
+        if node.op in ("index", "ramp"):  # each element adds a constant to its run's number
+            stride = f"tl.full((1, 1), {node.detail or 1}, tl.int32)"
+            first = "table_first.to(tl.int32)" if _gathers(self.program) else "origin.to(tl.int32) + first"
+            start = " + ".join([f"({first} + part) * {stride}", *(names[x] for x in node.args)])
+            return f"{start} + tl.arange(0, {self.length})[None, :] * {stride}"
+        if node.op == "block_max" and self.is_vector:  # a run is valid or not as a whole, so it is masked once
+            _, unmasked, _ = node.args[0].args
+            x = f"tl.where(valid, tl.max({names[unmasked]}, axis=1, keep_dims=True), 0)"
+            return self._shared("max", x, (self.blocks, self._runs_a_block), 1)
+        return source.expression(node, (names[arg] for arg in node.args), self.nvidia)
+
+    def _unpacked(self, node: Value) -> str:
+        x, name = self.names[node], self.program.loads[node]
+        array = self.program.arrays[name]
+        bits = 8 * array.dtype.itemsize
+        if not self._words(name):
+            x = _as_type(x, node)
+            return f"({x} << (28 - lane // {_HALF} * 4)) >> 28" if array.nibbles else x
+        if array.nibbles:
+            x = f"({x} << (4 - part // {_HALF} * 4))"
+        x = f"{x}[:, :, None] << ({32 - bits} - {bits} * tl.arange(0, {32 // bits}))[None, None, :]"
+        return f"tl.reshape({x}, ({self.runs}, {self.length})) >> {28 if array.nibbles else 32 - bits}"
+
+    def _shared(self, kind: str, x: str, shape: tuple[int, ...], length: int) -> str:
+        """Joins `x` along the second axis of `shape`, and gives the result to all that took part."""
+        joined = f"tl.{kind}(tl.reshape({x}, {shape}), axis=1, keep_dims=True)"
+        return f"tl.reshape(tl.broadcast_to({joined}, {shape}), ({self.runs}, {length}))"
+
+    def _store(self, name: str, x: str) -> str:
+        array, (address, mask) = self.program.arrays[name], self._place(name)
+        lane = "part" if self.is_vector else "lane"
+        if array.nibbles:
+            x = self._shared("sum", f"({x} & 15) << ({lane} // {_HALF} * 4)", (self.blocks, 2, _HALF), self.length)
+            mask += f" & ({lane} < {_HALF})"
+        elif array.per == "block":
+            mask += " & (part == 0)"
+        return f"tl.store({address}, {x}.to({stored_type(array.dtype)}), mask={mask})"
 
 
 def fold(program: Program) -> str:
@@ -155,8 +294,8 @@ def fold(program: Program) -> str:
     for k, (name, total) in enumerate(program.totals.items()):
         x = f"tl.load(partials + chunk * {len(program.totals)} + {k}, mask=chunk < end_chunk, other=0)"
         loop += [f"t{k} = t{k} + {x}" if total.kind == "sum" else f"t{k} = tl.maximum(t{k}, {x})"]
-        closing += [f"tl.store({_in_column(program, name)}, tl.{total.kind}(t{k}, axis=0))"]
-    opening = ["operand = tl.program_id(0).to(tl.int64)", *_record(program)]
+        closing += [f"tl.store({records.in_column(program, name)}, tl.{total.kind}(t{k}, axis=0))"]
+    opening = ["operand = tl.program_id(0).to(tl.int64)", *records.read_record(program)]
     opening += [f"t{k} = tl.zeros(({_FOLD_WIDTH},), tl.float64)" for k in range(len(program.totals))]
     repeat = ["while first_chunk < end_chunk:", *indent([*loop, f"first_chunk += {_FOLD_WIDTH}"])]
     return source.function(FOLD_SIGNATURE, opening + repeat + closing)

@@ -22,22 +22,19 @@ FORMS = {
     "from_half": "{0}.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)",
     "to_half": "{0}.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)",
     "block_max": "tl.max({0}, axis=1, keep_dims=True)",
-    "index": "first.to(tl.int32) + lane",
-    "ramp": "(first.to(tl.int32) + lane) * tl.full((1, 1), {detail}, tl.int32) + {0}",
-    "valid": "valid",
     **{op: f"tl.{op}({{0}})" for op in ("abs", "sqrt", "exp", "log", "cos", "floor")},
     **{op: f"{{0}} {sign} {{1}}" for op, sign in _SIGNS.items()},
 }
-# The plain ones are approximate. On ROCm, Triton 3.6's root of a subnormal is NaN, so small numbers are scaled first.
+EXACT_F32 = {"sqrt": "tl.sqrt_rn({0})", "div": "tl.div_rn({0}, {1})"}  # the plain ones are approximate
+# On ROCm, Triton 3.6's root of a subnormal is NaN, so small numbers are scaled first.
 _SMALL = f"{{0}} < {2.0**-96}"
-EXACT_F32 = {
-    "sqrt": f"tl.sqrt_rn({{0}} * tl.where({_SMALL}, {2.0**64}, 1.0)) * tl.where({_SMALL}, {2.0**-32}, 1.0)",
-    "div": "tl.div_rn({0}, {1})",
-}
+SCALED_ROOT = f"tl.sqrt_rn({{0}} * tl.where({_SMALL}, {2.0**64}, 1.0)) * tl.where({_SMALL}, {2.0**-32}, 1.0)"
 
 
-def expression(node: Value, operands: Iterable[str]) -> str:
-    form = EXACT_F32.get(node.op, FORMS[node.op]) if node.type == "f32" else FORMS[node.op]
+def expression(node: Value, operands: Iterable[str], nvidia: bool = False) -> str:
+    form = FORMS[node.op]
+    if node.type == "f32":
+        form = SCALED_ROOT if node.op == "sqrt" and not nvidia else EXACT_F32.get(node.op, form)
     return form.format(*operands, type=TYPES[node.type], detail=node.detail)
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from fusedstep.backends.base import Binding, CellTable, Fields, Operand
+from fusedstep.backends.base import Binding, CellTable, Fields, Operand, SparsePass
 from fusedstep.backends.items import Copy, Item, Kernel
-from fusedstep.backends.triton import needs, pass_source
+from fusedstep.backends.triton import needs, pass_source, records
 from fusedstep.backends.triton.driver import GpuLaunch, TritonLauncher
 from fusedstep.compiler.programs import Program, ScalarProgram
 from fusedstep.util import devices
@@ -23,6 +23,7 @@ class TritonBackend:
 
     name = "triton"
     by_address = True
+    finds_rows = True
 
     def __init__(self) -> None:
         from fusedstep.backends.triton import build
@@ -35,9 +36,14 @@ class TritonBackend:
     def compile(self, program: Program | ScalarProgram, device: torch.device) -> None:
         is_pass = isinstance(program, Program)
         dtypes = [torch.int32, torch.int64, torch.int64, torch.float64] if is_pass else [torch.int64]
-        self._load(self._build.kernel(program), dtypes, device)
+        for kernel in self._kernels(program):
+            self._load(kernel, dtypes, device)
         if isinstance(program, Program) and program.totals:
             self._load(self._build.fold(program), dtypes[1:], device)
+
+    def _kernels(self, program: Program | ScalarProgram) -> list[Any]:
+        rows = [self._build.rows(program)] if isinstance(program, SparsePass) and program.rows else []
+        return [*rows, self._build.kernel(program, self._is_nvidia)]
 
     def _load(self, kernel: Any, dtypes: list[torch.dtype], device: torch.device) -> None:
         def built(options: dict[str, Any]) -> Any:
@@ -56,11 +62,11 @@ class TritonBackend:
                 self._loaded[id(kernel), device] = built(options)
 
     def bind(self, program: Program | ScalarProgram, fields: Fields, device: torch.device) -> Binding:
-        kernel = self._ready(self._build.kernel(program), device)
+        kernels = [self._ready(kernel, device) for kernel in self._kernels(program)]
         if isinstance(program, ScalarProgram):
-            return _GpuScalars(program, fields, device, kernel)
+            return _GpuScalars(program, fields, device, kernels[0])
         fold = self._ready(self._build.fold(program), device) if program.totals else None
-        return _GpuPass(program, fields, device, kernel, fold)
+        return _GpuPass(program, fields, device, kernels, fold)
 
     def _ready(self, kernel: Any, device: torch.device) -> Any:
         """The compiled kernel itself, which Triton would look up anew at each launch."""
@@ -79,17 +85,18 @@ class _GpuScalars(CellTable):
 
 
 class _GpuPass:
-    """The records that `pass_source` describes."""
+    """The tables that `records` describes."""
 
-    def __init__(self, program: Program, fields: Fields, device: torch.device, kernel: Any, fold: Any) -> None:
+    def __init__(self, program: Program, fields: Fields, device: torch.device, kernels: list[Any], fold: Any) -> None:
         self._program = program
+        self._held = records.held(program)
         self._device = device
-        self._kernel = kernel
+        self._kernels = kernels
         self._fold = fold
         self._table = array("q")
         self._owners = array("i")  # the operand of each chunk
         self._count = 0
-        self._fields = {name: fields(name) for name in program.fields}
+        self._fields = {name: fields(name) for name in records.columns(program)}
         # A kernel reaches the memory of its own device only, so fields that lie elsewhere are copied there and back.
         self._near = {
             name: torch.empty_like(field, device=device)
@@ -102,10 +109,10 @@ class _GpuPass:
     def add(self, operands: Sequence[Operand]) -> None:
         for operand in operands:
             first = len(self._owners)
-            chunks = -(-operand.rows * operand.blocks_a_row // pass_source.CHUNK_BLOCKS)
+            chunks = pass_source.chunks(self._program, operand.rows * operand.blocks_a_row)
             self._owners += array("i", [self._count]) * chunks
             self._table.extend((operand.param_index, first, first + chunks, operand.rows, operand.columns))
-            self._table.extend(map(operand.addresses.__getitem__, self._program.held_arrays))
+            self._table.extend(map(operand.addresses.__getitem__, self._held))
             self._count += 1
 
     def items(self, name: str) -> list[Item]:
@@ -113,9 +120,8 @@ class _GpuPass:
         owners = devices.upload(np.array(self._owners, np.int32), device)
         table = devices.upload(np.array(self._table, np.int64), device)
         partials = torch.empty(max(len(owners) * len(totals), 1), dtype=torch.float64, device=device)
-        launches = []
-        if len(owners):
-            launches.append(GpuLaunch(self._kernel, len(owners), (owners, table, self._addresses, partials)))
+        arguments = owners, table, self._addresses, partials
+        launches = [GpuLaunch(kernel, len(owners), arguments) for kernel in self._kernels if len(owners)]
         if totals:
             launches.append(GpuLaunch(self._fold, self._count, (table, self._addresses, partials)))
 

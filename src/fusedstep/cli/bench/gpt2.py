@@ -25,6 +25,11 @@ class Architecture:
         perceptron: Shapes = [(4 * d, d), (4 * d,), (d, 4 * d), (d,)]
         return [(self.vocabulary, d), (self.context, d), *(attention + perceptron + 2 * norm) * self.layers, *norm]
 
+    @property
+    def hidden(self) -> Shapes:
+        """The matrices that Muon takes."""
+        return [shape for shape in self.shapes[2:] if len(shape) == 2]
+
 
 SMALL = Architecture(12, 768)
 XL = Architecture(48, 1600)

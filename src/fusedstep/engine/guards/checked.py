@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from fusedstep.backends import choice
-from fusedstep.backends.base import Operand, is_dense
+from fusedstep.backends.base import Operand, is_addressable, is_dense
 from fusedstep.compiler import passes
 from fusedstep.compiler.fields import Constants
 from fusedstep.compiler.formats import floats
 from fusedstep.compiler.formats.sum_formats import scales_of
 from fusedstep.compiler.formats.weights import WEIGHT
 from fusedstep.compiler.programs import GRADIENT
+from fusedstep.engine import sparse
 from fusedstep.engine.gradients import Gradients, StoredSum, check_pair
 from fusedstep.engine.guards import scan
 from fusedstep.engine.guards.scan import Look
@@ -143,7 +143,7 @@ class CheckedTensor:
             overlap.check_elements(label, array)
         programs = [each.program for each in self.rounds if each.program]
         gradient = self._walked(gradient)
-        is_taken = all(choice.takes(program, operand, gradient, self.is_sparse) for program in programs)
+        is_taken = all(is_addressable(program, operand, gradient, self.is_sparse) for program in programs)
         self.on_kernels = is_taken and not self.is_opaque
         self.operand = operand._replace(arrays={}, addresses=operand.addresses | self._scales)
         lasting = {key: array for key, array in operand.arrays.items() if not (key == WEIGHT and self.is_opaque)}
@@ -196,6 +196,8 @@ class CheckedTensor:
     ) -> Operand:
         """With this step's tensors, for an item that is bound anew at each step."""
         operand = self.layout.operand(self.index, self.param, entry) if self.layout else self.operand
+        if rows is not None and rows.is_cuda:
+            rows, gradient = sparse.distinct(self.name, rows, gradient, shards.local(self.param).shape)
         operand = operand._replace(arrays=operand.arrays | {GRADIENT: self._walked(gradient.detach())})
         if stored and stored.scales is not None:
             operand.arrays[_SCALES] = stored.scales
