@@ -8,6 +8,7 @@ import torch
 from twin import gradients_for, parameter
 
 import fusedstep as fs
+from fusedstep.rules.newton_schulz import NewtonSchulz, polar_express
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 
@@ -69,6 +70,16 @@ def test_a_sparse_step(name):
     assert requests(counts) == len(names) <= targets.SPARSE_REQUESTS
     assert (counts.waits, waits, counts.pins) == (0, 0, 0)
     assert optimizer.report.backends == ("triton",) and optimizer._engine.plan is plan
+
+
+@pytest.mark.parametrize(("shape", "most"), [((8, 32), 26), ((32, 8), 26), ((8, 8), 21)])
+def test_newton_schulz_on_a_batch(shape, most):
+    """Six requests normalise it, and all but two of the others are matrix products."""
+    x = torch.randn(3, *shape).cuda()
+    with simulator.count() as counts:
+        result = NewtonSchulz(polar_express(5), 1e-7, None)(x)
+    assert requests(counts) <= most and counts.waits == 0
+    assert result.is_contiguous()
 
 
 def test_the_check_sees_a_wait():

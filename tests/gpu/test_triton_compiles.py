@@ -3,6 +3,7 @@
 import pytest
 
 build_kernels = pytest.importorskip("build_kernels", reason="needs Triton")
+machine_code = pytest.importorskip("machine_code")
 targets = pytest.importorskip("targets")
 slow = pytest.mark.slow
 
@@ -30,6 +31,14 @@ def test_the_counts_of_adamws_kernels_on_sm_90(name):
     assert code.registers <= targets.REGISTERS.get(name, 128)
     assert 10 < code.instructions <= targets.INSTRUCTIONS.get(name, 70)
     assert (code.before_waiting > 0.5) == (name in targets.INSTRUCTIONS or "measure" in name)
+
+
+@slow
+def test_no_pass_has_a_barrier_in_its_vector_loop():
+    for name, kernel, signature in build_kernels.kernels(nvidia=True):
+        if not name.startswith(("fold", "scalars")):
+            cubin = build_kernels.compile_for(kernel, signature, build_kernels.TARGETS["sm_90"]).asm["cubin"]
+            assert "BAR" not in {each.name for each in machine_code.vector_loop(machine_code.instructions(cubin))}, name
 
 
 @pytest.mark.parametrize(("plain", "roomy", "lifts"), [(0, 0, False), (3, 0, True), (3, 3, False)])

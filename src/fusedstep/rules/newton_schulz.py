@@ -6,6 +6,7 @@ restarts, is from Zhang, Amsel, Chen and Dao, 2026.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +16,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 Coefficients = tuple[float, float, float]
 
@@ -37,29 +39,42 @@ class NewtonSchulz:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Of a batch of matrices."""
-        if x.shape[1] > x.shape[2]:
-            return self(x.mT).mT
         dtype = self.dtype or (torch.float16 if x.is_cuda and x.dtype is torch.float32 else x.dtype)
-        x = _normalised(x, self.eps).to(dtype)
+        x = _normalised(x, self.eps, dtype)
+        if is_tall := x.shape[1] > x.shape[2]:
+            x = x.mT
         # In bf16 the Gram matrix's rounding is too coarse, even with restarts.
         if x.shape[2] > 1.5 * x.shape[1] and dtype is not torch.bfloat16:
             # Rounding gives it negative eigenvalues, which grow with each pass until a restart clears them.
             for start, end in pairwise([0, *range(2, len(self.table), 3), len(self.table)]):
                 x = _through_gram(x, self.table[start:end])
-            return x
-        for a, b, c in self.table:
-            gram = _symmetric(x, x.mT)
-            x = torch.baddbmm(x, _symmetric(gram, gram, gram, b, c), x, beta=a)
-        return x
+        else:
+            for a, b, c in self.table:
+                gram = _symmetric(x, x.mT)
+                x = _times(_symmetric(gram, gram, gram, b, c), x, a)
+        return x.mT if is_tall else x
 
 
-def _normalised(x: Tensor, eps: float) -> Tensor:
-    """x / max(‖x‖, eps), by way of the largest element, so that no square overflows or vanishes."""
-    tiny = torch.finfo(x.dtype).tiny
-    peak = torch.maximum(x.amax((1, 2), keepdim=True), -x.amin((1, 2), keepdim=True)).clamp(min=tiny)
-    x = x / peak
-    norm = torch.linalg.vector_norm(torch.linalg.vector_norm(x, dim=2, keepdim=True), dim=1, keepdim=True)
-    return x.div_(torch.maximum(norm, eps / peak).clamp(min=tiny))
+def _normalised(x: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    """x / max(‖x‖, eps), by way of the largest element, so that no square overflows or vanishes.
+
+    Over max(largest element, eps), the norm of x is below 1 only if its own was below eps.
+    """
+    least = max(eps, torch.finfo(x.dtype).tiny)
+    if x.is_cpu:  # where these are many times quicker than the norm of order ∞, and a long sum loses digits
+        x = x / torch.maximum(x.amax((1, 2), keepdim=True), -x.amin((1, 2), keepdim=True)).clamp_(min=least)
+        norm = vector_norm(vector_norm(x, dim=2, keepdim=True), dim=1, keepdim=True)
+    else:
+        x = x / vector_norm(x, math.inf, (1, 2), keepdim=True).clamp_(min=least)
+        norm = vector_norm(x, 2, (1, 2), keepdim=True)
+    return torch.div(x, norm.clamp_(min=1), out=x if dtype is x.dtype else torch.empty_like(x, dtype=dtype))
+
+
+def _times(left: Tensor, x: Tensor, beta: float = 0) -> Tensor:
+    """beta·x + left·x, in the memory order of x, so that a tall matrix is never transposed by a copy."""
+    if x.stride(1) < x.stride(2):
+        return (torch.baddbmm(x.mT, x.mT, left.mT, beta=beta) if beta else x.mT @ left.mT).mT
+    return torch.baddbmm(x, left, x, beta=beta) if beta else left @ x
 
 
 def _through_gram(x: Tensor, table: Sequence[Coefficients]) -> Tensor:
@@ -67,15 +82,15 @@ def _through_gram(x: Tensor, table: Sequence[Coefficients]) -> Tensor:
     gram, q = _symmetric(x, x.mT), None
     for k, (a, b, c) in enumerate(table, 1):
         z = _symmetric(gram, gram, gram, b, c)
-        if q is None:
-            q = z.clone()
-            q.diagonal(dim1=1, dim2=2).add_(a)
-        else:
-            q = _symmetric(q, z, q, a)
         if k < len(table):
             half = _symmetric(gram, z, gram, a)
             gram = _symmetric(z, half, half, a)
-    return x if q is None else q @ x
+        if q is None:
+            q = z
+            q.diagonal(dim1=1, dim2=2).add_(a)
+        else:
+            q = _symmetric(q, z, q, a)
+    return x if q is None else _times(q, x)
 
 
 def _symmetric(left: Tensor, right: Tensor, add: Tensor | None = None, beta: float = 0, alpha: float = 1) -> Tensor:

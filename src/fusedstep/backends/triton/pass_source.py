@@ -100,6 +100,7 @@ def _bounds(program: Program, tile: int) -> list[str]:
             f"stop = tl.where(aligned, tl.where((columns & 15) == 0, end, {ragged}), 0)",
         ]
     else:  # such operands are a single row, of which the vector loop takes whole tiles
+        lines += [f"left = tl.minimum(tl.maximum(columns - start * {BLOCK}, 0), end * {BLOCK}).to(tl.int32)"]
         lines += [f"origin = start * {BLOCK}", f"stop = tl.where(aligned, whole & -{tile}, 0)"]
     for k, (name, array) in enumerate(program.arrays.items()):
         first = {"element": "origin", "block": f"start * {array.lanes}", "row": "first_row"}[array.per]
@@ -169,7 +170,7 @@ class _Loop:
         # All loads come first, so that they wait for memory together. ptxas will not move one past an exact division.
         # Where a tile has few bytes, those of the next one are on their way while this one is computed.
         if self.is_vector and (program.has_blocks or not program.stores) and not _gathers(program):
-            carried = [*(names[node] for node in program.loads), "block", "first", "inside", "valid"]
+            carried = [*(f"raw_{names[node]}" for node in program.loads), "block", "first", "inside", "valid"]
             before += self._load("done", "next_")
             body = [f"{name} = next_{name}" for name in carried] + self._load(f"done + {self.blocks}", "next_")
         else:
@@ -212,13 +213,13 @@ class _Loop:
             lines += [f"{first} = {block} * {BLOCK}", f"{valid} = tl.full(({self.runs}, 1), 1, tl.int1)"]
             lines += [f"{valid} &= {done} < stop"] if prefix else []
         else:
-            lines += [f"{first} = {block} * {BLOCK}", f"{valid} = {inside} & (origin + {first} + lane < columns)"]
+            lines += [f"{first} = {block} * {BLOCK}", f"{valid} = {first} + lane < left"]
         for node, name in self.program.loads.items():
             address, mask = self._place(name, prefix, "part" if self._words(name) else "lane")
             if words := self._words(name):
                 address = f"tl.multiple_of({pointer(f'({address})', 'tl.int32')}, [{4 * words}, {4 * words}])"
                 address += f" + tl.arange(0, {words})[None, :]"
-            lines += [f"{prefix}{self.names[node]} = tl.load({address}, mask={mask}, other=0)"]
+            lines += [f"{prefix}raw_{self.names[node]} = tl.load({address}, mask={mask}, other=0)"]
         if self._has_rows:  # on to the next tile, without a division
             lines += [
                 f"within += {self.blocks} % row_blocks",
@@ -228,9 +229,12 @@ class _Loop:
         return lines
 
     def _words(self, name: str) -> int:
-        """In a run of this array, if it is loaded as 32-bit words. They take fewer registers than its elements."""
+        """In a run of this array, if it is loaded as 32-bit words. They take fewer registers than its elements.
+
+        It is the stores that make Triton keep a word's elements in their thread.
+        """
         size = self.program.arrays[name].dtype.itemsize
-        return self.length * size // 4 if self.is_vector and size < 4 else 0
+        return self.length * size // 4 if self.is_vector and size < 4 and self.program.stores else 0
 
     def _place(self, name: str, prefix: str = "", lane: str = "lane") -> tuple[str, str]:
         """The addresses of a tile in this array, and which of them exist."""
@@ -247,6 +251,8 @@ class _Loop:
         names = self.names
         if node in self.program.loads:
             return self._unpacked(node)
+        if node.op == "and" and node.args[0] in self.program.loads and node.args[1].detail == -(2**31):
+            return f"({self._unpacked(node.args[0], keeps_high=True)}) & {names[node.args[1]]}"  # no sign is extended
         if node.op == "valid":
             return f"tl.broadcast_to(valid, ({self.runs}, {self.length}))"
         if node.op in ("index", "ramp"):  # each element adds a constant to its run's number
@@ -260,8 +266,9 @@ class _Loop:
             return self._shared("max", x, (self.blocks, self._runs_a_block), 1)
         return source.expression(node, (names[arg] for arg in node.args), self.nvidia)
 
-    def _unpacked(self, node: Value) -> str:
-        x, name = self.names[node], self.program.loads[node]
+    def _unpacked(self, node: Value, keeps_high: bool = False) -> str:
+        """With `keeps_high`, only the sign bit is right."""
+        x, name = f"raw_{self.names[node]}", self.program.loads[node]
         array = self.program.arrays[name]
         bits = 8 * array.dtype.itemsize
         if not self._words(name):
@@ -270,7 +277,8 @@ class _Loop:
         if array.nibbles:
             x = f"({x} << (4 - part // {_HALF} * 4))"
         x = f"{x}[:, :, None] << ({32 - bits} - {bits} * tl.arange(0, {32 // bits}))[None, None, :]"
-        return f"tl.reshape({x}, ({self.runs}, {self.length})) >> {28 if array.nibbles else 32 - bits}"
+        x = f"tl.reshape({x}, ({self.runs}, {self.length}))"
+        return x if keeps_high else f"{x} >> {28 if array.nibbles else 32 - bits}"
 
     def _shared(self, kind: str, x: str, shape: tuple[int, ...], length: int) -> str:
         """Joins `x` along the second axis of `shape`, and gives the result to all that took part."""
