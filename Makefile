@@ -11,16 +11,24 @@ ENVS ?= build
 UV := $(ENVS)/uv/bin/uv
 TIMM := "timm>=1.0.32,<1.1"
 
-.PHONY: demo test test-torch gpu-check arm-check
+.PHONY: demo test lint docs test-torch gpu-check arm-check
 
 demo: $(VENV)/.installed
 	$(BIN)/fusedstep demo
 
+# mypy keeps only one core busy, so the manual is built beside it.
 test: $(VENV)/.installed-dev
+	$(MAKE) -j2 lint docs
+	$(BIN)/pytest -q -n 2
+
+lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2
+
+# Every warning is an error, so a broken link fails the build.
+docs: $(VENV)/.installed-dev
+	$(BIN)/sphinx-build -q -E -W --keep-going -d build/doctrees docs build/docs
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -91,7 +91,7 @@ def test_the_engine_has_a_field_for_each_row():
 
 def test_the_reference_page_has_the_table():
     page = (Path(__file__).parents[1] / "docs" / "reference.md").read_text(encoding="utf-8")
-    table = page.partition("### Keywords of every optimizer")[2].partition("\n### ")[0]
+    table = page.partition("## Keywords of every optimizer")[2].partition("\n## ")[0]
     rows = re.findall(r"^\| `(\w+)` \| `([^`]+)`(.*)", table, re.MULTILINE)
     found = {name: (default.replace('"', "'"), "per group too" in rest) for name, default, rest in rows}
     assert found == {name: (repr(row.default), name in options.GROUP_OPTIONS) for name, row in OPTIONS.items()}

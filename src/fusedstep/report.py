@@ -44,28 +44,48 @@ class TensorStats:
 
 @dataclass(frozen=True, eq=False)
 class StepReport:
-    """One step, applied or not. On a GPU, the first read of a field waits for the step's verdict."""
+    """What happened in one step. On a GPU, the first read of a field waits until the gradients have been measured.
+
+    Attributes:
+        applied: Whether the weights were updated.
+        reason: Why they were not, or None.
+        step: The number of updates applied so far.
+        grad_norm: The norm of the true gradient, before clipping. It is the p-norm under `GlobalNorm`, and else L2.
+        clip_factor: The smallest factor by which a gradient was scaled. It is None for clipping by value.
+        lr: Each group's learning rate, after the schedule.
+        loss_scale: The scale that this step's gradients carried, or 1.0.
+        nonfinite: The names of the tensors whose gradient was not finite.
+        backends: The back ends that ran.
+        parameters: The live tensors, by name.
+        tensors: Each tensor's norms, by name. It is empty without `stats=True`.
+        optimizers: From a Stepper, each optimizer's own report.
+        loss: From a Stepper, the mean loss of the window.
+        seconds: From a Stepper, the time since the last report.
+        extras: From a Stepper, the values that the caller passed.
+        suspects: After a skip, the names of the tensors to look at, with the likeliest cause first.
+        cause: After a skip, the reason and the first suspects in a few words.
+        dropped: The micro-batches that `drop_nonfinite` left out, counted from 0.
+    """
 
     applied: bool
     reason: Reason | None
-    step: int  # updates applied so far
-    grad_norm: float  # of the true gradient, before clipping; the p-norm under GlobalNorm, else the L2 norm
-    clip_factor: float | None  # the smallest applied; None for clipping by value
-    lr: tuple[float, ...]  # of each group, after the schedule
-    loss_scale: float  # that this step's gradients carried; 1.0 without one
-    nonfinite: tuple[str, ...]  # the tensors at fault
+    step: int
+    grad_norm: float
+    clip_factor: float | None
+    lr: tuple[float, ...]
+    loss_scale: float
+    nonfinite: tuple[str, ...]
     backends: tuple[str, ...]
     parameters: dict[str, torch.Tensor] = field(repr=False)
-    tensors: dict[str, TensorStats] = field(repr=False)  # empty without stats=True
-    # A Stepper fills in the rest.
+    tensors: dict[str, TensorStats] = field(repr=False)
     optimizers: dict[Hashable, StepReport] = field(repr=False)
     loss: float | None
     seconds: float | None
     extras: dict[str, Any]
-    # After a skip. A plain default would be a class attribute, which a lazy report would show for its own.
-    suspects: tuple[str, ...] = field(default_factory=tuple)  # tensors' names, the likeliest cause first
-    cause: str = field(default_factory=str)  # the reason and the first suspects, in a few words
-    dropped: tuple[int, ...] = field(default_factory=tuple)  # the micro-batches that `drop_nonfinite` left out, from 0
+    # A plain default would be a class attribute, which a lazy report would show for its own.
+    suspects: tuple[str, ...] = field(default_factory=tuple)
+    cause: str = field(default_factory=str)
+    dropped: tuple[int, ...] = field(default_factory=tuple)
 
     def metrics(self, *, portable: bool = False) -> dict[str, float]:
         """The report's numbers as trackers take them: a flat dict of floats, in which an infinity is NaN.

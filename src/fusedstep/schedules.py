@@ -237,7 +237,7 @@ class WarmupStableDecay(_Schedule):
 class CosineRestarts(_Schedule):
     """A line from 0 to 1 at `warmup`, then half cosines from 1 to `floor` (arXiv 1608.03983).
 
-    Cycle i = 0, 1, ... lasts `period` x `period_mult`^i steps, and is multiplied by `shrink`^i.
+    Cycle i = 0, 1, ... lasts `period * period_mult**i` steps, and is multiplied by `shrink**i`.
     """
 
     warmup: int

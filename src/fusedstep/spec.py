@@ -165,7 +165,7 @@ def from_spec(params: ParamsT | nn.Module, spec: str, **keywords: Any) -> Optimi
     """The optimizer that `spec` names. `keywords` are more options, for those that a string cannot hold.
 
     Spaces and letter case do not matter. A value is a number, `true`, `false`, `none` or a word: nothing is evaluated.
-    As in XLM, `adam` is `AdamW(eps_hat=True, weight_decay=0)`. docs/reference.md lists the names.
+    As in XLM, `adam` is `AdamW(eps_hat=True, weight_decay=0)`. docs/spec.md lists the names.
     A key with a dot sets a part of an option, as in `schedule=warmup_constant,schedule.warmup=100`.
     `params` may be the model itself, whose parameters `muon` then sorts as `Muon.for_model` does.
 

@@ -148,7 +148,7 @@ class Rule:
         return self
 
     def matrices(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The tensor's shape as (*batch, rows, columns), for `matrix` and for whatever is by row or by column."""
+        """The tensor's shape as `(*batch, rows, columns)`, for `matrix` and for whatever is by row or by column."""
         return shape if len(shape) > 1 else (1, *(shape or (1,)))
 
     def direction(self, s: State, step: Step) -> Value | None:
