@@ -286,6 +286,7 @@ def test_verdicts_in_tables_bars_and_json():
     figures += [Figure("size", 4.31, "bytes", at_most(4.3)), Figure("rate", 85, "%", at_least(85))]
     results = Results({"cpu": "a CPU", "threads": 2}, 1, False, [Section("core", "a title", figures)])
     assert [f["met"] for f in results.as_json()["sections"][0]["figures"]] == [True, False, None, False, True]
+    assert Results.from_json(json.loads(json.dumps(results.as_json()))) == results
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.section(results.sections[0]).split("\n")]
     assert ["slow", "100 ms", "250 ms", "2.50x", ">= 2.5x", "met"] in rows
     assert ["size", "", "", "4.31 bytes", "<= 4.3 bytes", "NOT MET"] in rows

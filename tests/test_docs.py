@@ -14,6 +14,7 @@ import ast
 import doctest
 import importlib
 import re
+import runpy
 import textwrap
 from pathlib import Path
 from urllib.parse import unquote
@@ -66,6 +67,15 @@ def test_an_example_runs(page, blocks, tmp_path, monkeypatch):
 def test_every_marker_has_its_block(name):
     text = read(PAGES[name])
     assert len(re.findall(r"^ *<!-- test", text, re.MULTILINE)) == len(MARKED.findall(text))
+
+
+def test_the_tables_of_measurements_are_those_of_their_files():
+    """If not, run `python docs/tables.py`."""
+    tables, shown = runpy.run_path(str(ROOT / "docs/tables.py")), set()
+    for text in map(read, PAGES.values()):
+        assert tables["renewed"](text) == text
+        shown.update(match[2] for match in tables["TABLE"].finditer(text))
+    assert shown == {file.stem for file in ROOT.glob("docs/measurements/*.json")}
 
 
 def anchors(page):

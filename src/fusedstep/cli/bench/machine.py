@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import platform
+import subprocess
 from importlib import metadata
 from pathlib import Path
 
@@ -19,7 +20,22 @@ def describe(device: torch.device) -> dict[str, str | int]:
     for package in ("fusedstep", "triton" if device.type == "cuda" else "llvmlite"):
         with contextlib.suppress(metadata.PackageNotFoundError):  # run from a checkout
             found[package] = metadata.version(package)
+    if commit := _commit():
+        found["commit"] = commit
     return found | {"torch": str(torch.__version__), "python": platform.python_version()}
+
+
+def _commit() -> str | None:
+    """Of the checkout that the package runs from, if it does. It ends in "-dirty" if the package has been edited."""
+    package = Path(__file__).parents[2]
+
+    def git(*arguments: str) -> str:
+        return subprocess.run(["git", *arguments], cwd=package, check=True, capture_output=True, text=True).stdout
+
+    if package.parent.name == "src" and (package.parents[1] / ".git").exists():
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            return git("rev-parse", "--short", "HEAD").strip() + "-dirty" * bool(git("status", "--porcelain", "."))
+    return None
 
 
 def free_memory(device: torch.device) -> int | None:

@@ -10,6 +10,13 @@ from typing import Any, TypeAlias
 SPEED_UP = "x"
 
 
+class GpuSeconds(float):
+    """The time of a step on a GPU, with that of each side alone. A step that waits for the device has neither."""
+
+    host: float | None = None
+    device: float | None = None
+
+
 @dataclass(frozen=True)
 class Target:
     bound: float
@@ -35,6 +42,15 @@ class Figure:
     case: str = ""
     low: float | None = None  # the range of `value` over several runs
     high: float | None = None
+    host_seconds: float | None = None  # on a GPU: the two times above, for the host alone and for the device alone
+    device_seconds: float | None = None
+    peer_host_seconds: float | None = None
+    peer_device_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        for prefix, seconds in (("", self.seconds), ("peer_", self.peer_seconds)):
+            if isinstance(seconds, GpuSeconds):
+                vars(self).update({f"{prefix}host_seconds": seconds.host, f"{prefix}device_seconds": seconds.device})
 
     @property
     def met(self) -> bool | None:
@@ -97,3 +113,13 @@ class Results:
             for figure, leaf in zip(section.figures, branch["figures"], strict=True):
                 leaf["met"] = figure.met
         return tree
+
+    @classmethod
+    def from_json(cls, tree: dict[str, Any]) -> Results:
+        sections = [Section(**each | {"figures": [*map(_figure, each["figures"])]}) for each in tree["sections"]]
+        return cls(**tree | {"sections": sections})
+
+
+def _figure(leaf: dict[str, Any]) -> Figure:
+    target = leaf.get("target") and Target(**leaf["target"])
+    return Figure(**{key: value for key, value in leaf.items() if key != "met"} | {"target": target})

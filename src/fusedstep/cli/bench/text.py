@@ -7,9 +7,17 @@ from collections.abc import Sequence
 from fusedstep.cli.bench.results import SPEED_UP, Figure, Results, Section
 
 VERDICTS = {None: "", True: "met", False: "NOT MET"}
-_COLUMNS = ("case", "against, or what", "fusedstep", "peer", "result", "range", "target", "verdict")
-_RIGHT_ALIGNED = ("fusedstep", "peer", "result")
-_VERSIONED = ("fusedstep", "torch", "llvmlite", "triton", "python")
+_TIMES = {
+    "fusedstep": "seconds",
+    "its host": "host_seconds",
+    "its device": "device_seconds",
+    "peer": "peer_seconds",
+    "peer's host": "peer_host_seconds",
+    "peer's device": "peer_device_seconds",
+}
+_COLUMNS = ("case", "against, or what", *_TIMES, "result", "range", "target", "verdict")
+_RIGHT_ALIGNED = (*_TIMES, "result")
+_VERSIONED = ("fusedstep", "commit", "torch", "llvmlite", "triton", "python")
 _BAR = 30
 
 
@@ -30,13 +38,16 @@ def heading(results: Results) -> str:
 
 
 def section(section: Section) -> str:
+    return "\n\n".join(filter(None, [f"### {section.suite}: {section.title}", findings(section)]))
+
+
+def findings(section: Section) -> str:
     rows = [_row(figure) for figure in section.figures]
     for row, above in zip(rows[1:], section.figures, strict=False):
         row[0] = "" if row[0] == above.case else row[0]
     remarks = [f"- {note}" for note in section.notes]
     remarks += [f"- SKIPPED {why}" for why in section.skipped] + [f"- FAILED {why}" for why in section.failed]
-    parts = [f"### {section.suite}: {section.title}", _table(rows) if rows else "", "\n".join(remarks)]
-    return "\n\n".join(filter(None, parts))
+    return "\n\n".join(filter(None, [table(_COLUMNS, rows) if rows else "", "\n".join(remarks)]))
 
 
 def amount(value: float, unit: str) -> str:
@@ -48,24 +59,29 @@ def _with_unit(number: str, unit: str) -> str:
     return f"{number}{unit}" if unit in (SPEED_UP, "%", "") else f"{number} {unit}"
 
 
-def _time(seconds: float) -> str:
+def _time(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
     return amount(seconds * 1e6, "us") if seconds < 1e-3 else amount(seconds * 1e3, "ms")
 
 
+def wanted(figure: Figure) -> str:
+    target = figure.target
+    return f"{'<=' if target.at_most else '>='} {_with_unit(f'{target.bound:g}', figure.unit)}" if target else ""
+
+
 def _row(figure: Figure) -> list[str]:
-    times = ["" if seconds is None else _time(seconds) for seconds in (figure.seconds, figure.peer_seconds)]
-    wanted = ""
-    if target := figure.target:
-        wanted = f"{'<=' if target.at_most else '>='} {_with_unit(f'{target.bound:g}', figure.unit)}"
+    times, result = [_time(getattr(figure, name)) for name in _TIMES.values()], amount(figure.value, figure.unit)
     spread = (
         "" if figure.low is None or figure.high is None else f"{amount(figure.low, '')} to {amount(figure.high, '')}"
     )
-    return [figure.case, figure.what, *times, amount(figure.value, figure.unit), spread, wanted, VERDICTS[figure.met]]
+    return [figure.case, figure.what, *times, result, spread, wanted(figure), VERDICTS[figure.met]]
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(names: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Without its empty columns."""
     columns = []
-    for name, cells in zip(_COLUMNS, zip(*rows, strict=True), strict=True):
+    for name, cells in zip(names, zip(*rows, strict=True), strict=True):
         if any(cells):
             width, right = max(map(len, (name, *cells))), name in _RIGHT_ALIGNED
             rule = "-" * (width - 1) + (":" if right else "-")
@@ -79,7 +95,7 @@ def summary(results: Results, encoding: str) -> str:
     tally = f"{len(judged) - len(missed)} of {len(judged)} targets met." if judged else "No target was judged."
     if absent := sum(len(section.skipped) + len(section.failed) for section in results.sections):
         tally += f" Cases skipped or failed: {absent}."
-    misses = "\n".join(f"- NOT MET {f.case}: {f.what}: {f.value:.4g}, target {_row(f)[6]}" for f in missed)
+    misses = "\n".join(f"- NOT MET {f.case}: {f.what}: {f.value:.4g}, target {wanted(f)}" for f in missed)
     bars = _bars(results.speed_ups, "█" if "utf" in encoding.lower() else "#") if results.speed_ups else ""
     return "\n\n".join(filter(None, ["### Summary", bars, tally, misses]))
 
