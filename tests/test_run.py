@@ -150,12 +150,17 @@ def network():
     return nn.Sequential(nn.Embedding(16, 16), nn.Linear(16, 16), nn.Linear(16, 16))
 
 
-def test_muon_finds_the_model():
-    pair = nn.ModuleDict({"generator": network(), "critic": network()})
-    muon = taken_over(torch.optim.AdamW, "muon", pair.generator.parameters(), betas=(0.5, 0.75))
-    assert muon.routing == fs.Muon.for_model(pair.generator).routing
-    assert {group["betas"] for group in muon.param_groups if not group["use_muon"]} == {(0.5, 0.75)}
+@pytest.mark.parametrize("cls", [fs.Muon, fs.SOAP])
+def test_a_routed_rule_finds_the_model(cls):
+    pair, name = nn.ModuleDict({"generator": network(), "critic": network()}), cls.rule_name
+    takeover.check(spec := f"{name},embedding_lr=0.5")
+    ours = taken_over(torch.optim.AdamW, spec, pair.generator.parameters(), betas=(0.5, 0.75))
+    assert ours.routing == cls.for_model(pair.generator).routing
+    assert {group["betas"] for group in ours.param_groups if not group[f"use_{name}"]} == {(0.5, 0.75)}
+    assert [group["param_names"] for group in ours.param_groups if group["lr"] == 0.5] == [["0.weight"]]
 
+
+def test_muon_finds_several_models():
     first, second, scale = network(), network(), torch.ones(1, requires_grad=True)
     muon = taken_over(torch.optim.AdamW, "muon", [*first.parameters(), *second.parameters(), scale])
     assert muon.routing == fs.Muon.for_model(nn.ModuleList([first, second])).routing | {"group0.10": "adamw"}

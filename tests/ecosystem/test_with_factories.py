@@ -88,11 +88,14 @@ def test_timms_one_eps_suits_adafactor(timm, vit):
     assert timm.optim.create_optimizer_v2(vit, "fsadafactor", eps=1e-6).defaults["eps"] == (1e-6, 1e-3)
 
 
-def test_timms_muon_leaves_vectors_and_fallbacks_to_adamw(timm, vit):
+@pytest.mark.parametrize("rule", ["muon", "soap"])
+def test_timms_routed_rules_leave_vectors_and_fallbacks_to_adamw(timm, vit, rule):
     register_with_timm()
-    optimizer = timm.optim.create_optimizer_v2(vit, "fsmuon", 0.01, layer_decay=0.5, fallback_list=["head.*"])
-    muon = {id(param) for group in optimizer.param_groups if group["use_muon"] for param in group["params"]}
-    names = {name.split(".")[-2] for name, param in vit.named_parameters() if id(param) in muon}
+    optimizer = timm.optim.create_optimizer_v2(vit, f"fs{rule}", 0.01, layer_decay=0.5, fallback_list=["head.*"])
+    hidden = {
+        id(param) for group in optimizer.param_groups if group.get(f"use_{rule}", True) for param in group["params"]
+    }
+    names = {name.split(".")[-2] for name, param in vit.named_parameters() if id(param) in hidden}
     assert names == {"proj", "qkv", "fc1", "fc2"}
     assert not weights(vit).equal(train(vit, optimizer))
 

@@ -208,16 +208,16 @@ def options_by_name(trainer, *keys):
     return {name: tuple(map(group.get, keys)) for name, group in named}
 
 
-@pytest.mark.parametrize("key", ["params", "optimizer_dict"])
-def test_muon_keeps_a_subclasss_groups(build, key):
+@pytest.mark.parametrize(("key", "rule"), [("params", "muon"), ("optimizer_dict", "muon"), ("params", "soap")])
+def test_a_routed_rule_keeps_a_subclasss_groups(build, key, rule):
     class Grouped(transformers.Trainer):
         def get_optimizer_cls_and_kwargs(self, args, model=None):
             cls, keywords = super().get_optimizer_cls_and_kwargs(args, model)
             hidden = {"params": model.first[2].parameters(), "weight_decay": 0.3, "eps": 1e-3}
             return cls, keywords | {key: [hidden, {"params": model.second.weight, "lr": 0.5}]}
 
-    trainer = build(type("Mine", (FusedTrainer, Grouped), {}), model=deeper(), optim_args="muon", weight_decay=0.1)
-    found = options_by_name(trainer, "use_muon", "lr", "weight_decay")
+    trainer = build(type("Mine", (FusedTrainer, Grouped), {}), model=deeper(), optim_args=rule, weight_decay=0.1)
+    found = options_by_name(trainer, f"use_{rule}", "lr", "weight_decay")
     assert found == {
         "first.2.weight": (True, LR, 0.3),
         "first.2.bias": (False, LR, 0.3),
@@ -283,12 +283,13 @@ def test_the_average_is_saved_as_a_model(build, tmp_path, save_only_model):
     assert (tmp_path / "checkpoint-3" / "ema").exists() == save_only_model
 
 
-def test_muon_is_routed_and_resumes(build, tmp_path):
-    whole, resumed = (build(model=deeper(), optim_args="muon") for _ in range(2))
+@pytest.mark.parametrize("cls", [fs.Muon, fs.SOAP])
+def test_a_routed_rule_is_routed_and_resumes(build, tmp_path, cls):
+    whole, resumed = (build(model=deeper(), optim_args=cls.rule_name) for _ in range(2))
     whole.train()
-    assert [name for name, kind in whole.optimizer.optimizer.routing.items() if kind == "muon"] == ["first.2.weight"]
+    assert [name for name, kind in whole.optimizer.optimizer.routing.items() if kind != "adamw"] == ["first.2.weight"]
     model = deeper()
-    stepper = fs.Stepper(fs.Muon.for_model(model, LR, weight_decay=0, clip=LIMIT, schedule=lambda k: decay(k - 1)))
+    stepper = fs.Stepper(cls.for_model(model, LR, weight_decay=0, clip=LIMIT, schedule=lambda k: decay(k - 1)))
     for batch in batches():
         stepper.optimize(model(**batch)["loss"])
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))

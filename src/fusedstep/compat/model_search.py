@@ -23,7 +23,7 @@ def around(params: Sequence[torch.Tensor]) -> nn.Module:
             if held & wanted:
                 holdings[module] = held
     if not holdings:
-        raise ValueError("Muon sorts parameters by the modules that hold them, but no module holds these")
+        raise ValueError("Muon and SOAP sort parameters by the modules that hold them, but no module holds these")
     wanted &= set().union(*holdings.values())
     outermost_first = sorted(holdings, key=lambda module: -len(list(module.modules())))
     whole = [module for module in outermost_first if holdings[module] >= wanted]

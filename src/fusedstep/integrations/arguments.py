@@ -15,9 +15,9 @@ from fusedstep.optimizer import Optimizer
 from fusedstep.options import OPTIONS
 from fusedstep.rules.adagrad import Adagrad
 from fusedstep.rules.adam import AdamW
-from fusedstep.rules.muon import Muon
 from fusedstep.rules.prodigy import Prodigy
 from fusedstep.rules.rmsprop import RMSprop
+from fusedstep.rules.routing.routed import Routed
 from fusedstep.rules.sgd import SGD
 
 Choice: TypeAlias = tuple[Any, dict[str, Any]]
@@ -90,7 +90,7 @@ def _defaults(args: TrainingArguments, cls: type[Optimizer]) -> dict[str, Any]:
     """Trainer would leave these out for a class of the user's, which would then train at its default rate."""
     defaults: dict[str, Any] = {"lr": args.learning_rate}
     adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    if issubclass(cls, Muon):
+    if issubclass(cls, Routed):
         chosen = {key: value for key, value in adam.items() if value != _USUAL_ADAM[key]}
         return defaults | {"weight_decay": args.weight_decay, "adamw": chosen}
     if issubclass(cls, Prodigy) and args.learning_rate == type(args).learning_rate:
@@ -106,7 +106,7 @@ def choose(args: TrainingArguments, given: Choice | None, inherited: Mapping[str
     if given is not None and "lr" in given[1]:
         keys.add("lr")
     advice.warn(cls, keywords, keys)
-    if not issubclass(cls, Muon):
+    if not issubclass(cls, Routed):
         return cls, keywords
 
     def build(model: torch.nn.Module, **options: Any) -> Optimizer:
@@ -114,7 +114,7 @@ def choose(args: TrainingArguments, given: Choice | None, inherited: Mapping[str
         optimizer: Optimizer = groups.routed(cls, model, own, options) if own else cls.for_model(model, **options)
         return optimizer
 
-    # Muon sorts the parameters itself, so it needs the model, which Trainer gives only to a factory.
+    # It sorts the parameters itself, so it needs the model, which Trainer gives only to a factory.
     def factory() -> Callable[..., Optimizer]:
         return build
 

@@ -1,4 +1,4 @@
-"""Builds Muon from parameter groups that a trainer or a script made for another optimizer."""
+"""Builds Muon or SOAP from parameter groups that a trainer or a script made for another optimizer."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusedstep.rules.muon import Muon
+from fusedstep.rules.routing.routed import Routed
 from fusedstep.state.names import unwrapped
 from fusedstep.util import checks
 
-_ADAMS_OWN = ("betas", "eps")  # in a Muon group, `eps` would mean that of the Newton-Schulz iteration
+_ADAMS_OWN = ("betas", "eps")  # they stay out of the hidden matrices' groups: Muon's `eps`, for one, is another
 _NOT_OPTIONS = ("params", "param_names")
 
 
@@ -38,11 +38,12 @@ def tensor_of(item: Any) -> torch.Tensor:
     return tensor
 
 
-def routed(cls: type[Muon], model: nn.Module, groups: list[dict[str, Any]], options: dict[str, Any]) -> Muon:
-    """`Muon.for_model` for the parameters in `groups`, each of which keeps the options of its group.
+def routed(cls: type[Routed], model: nn.Module, groups: list[dict[str, Any]], options: dict[str, Any]) -> Routed:
+    """`cls.for_model` for the parameters in `groups`, each of which keeps the options of its group.
 
     Those that are not the model's, such as a loss's own weights, go to AdamW. `options["overrides"]` has the last word.
     """
+    rule, flag = cls.rule_name, f"use_{cls.rule_name}"
     names = {id(param): unwrapped(name) for name, param in model.named_parameters()}
     group_of = {id(tensor_of(item)): group for group in groups for item in group["params"]}
     with _frozen([param for param in model.parameters() if id(param) not in group_of]):
@@ -51,14 +52,14 @@ def routed(cls: type[Muon], model: nn.Module, groups: list[dict[str, Any]], opti
         for param in model.parameters():
             if param.requires_grad:
                 name = names[id(param)]
-                dropped = (*_NOT_OPTIONS, *_ADAMS_OWN) if routing[name] == "muon" else _NOT_OPTIONS
+                dropped = (*_NOT_OPTIONS, *_ADAMS_OWN) if routing[name] == rule else _NOT_OPTIONS
                 own = {key: value for key, value in group_of[id(param)].items() if key not in dropped}
                 overrides[glob.escape(name)] = own
         for pattern, value in options.get("overrides", {}).items():
             # Later patterns win, so a name that the user overrides too must move to the end.
             own = overrides.pop(pattern, {})
             if isinstance(value, str):
-                value = {"use_muon": checks.choice(f"override of {pattern!r}", value, ("muon", "adamw")) == "muon"}
+                value = {flag: checks.choice(f"override of {pattern!r}", value, (rule, "adamw")) == rule}
             overrides[pattern] = own | dict(value)
         options = options | {"overrides": overrides}
         optimizer = cls.for_model(model, **options)
@@ -66,7 +67,7 @@ def routed(cls: type[Muon], model: nn.Module, groups: list[dict[str, Any]], opti
         tensors = enumerate(map(tensor_of, group["params"]))
         if others := [(f"group{g}.{k}", param) for k, param in tensors if id(param) not in names]:
             own = {key: value for key, value in group.items() if key not in _NOT_OPTIONS}
-            optimizer.add_param_group(options.get("adamw", {}) | own | {"params": others, "use_muon": False})
+            optimizer.add_param_group(options.get("adamw", {}) | own | {"params": others, flag: False})
     return optimizer
 
 

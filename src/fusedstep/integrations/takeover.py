@@ -14,7 +14,7 @@ from fusedstep.compat import model_search
 from fusedstep.integrations import advice, groups
 from fusedstep.optimizer import Optimizer, engine_of
 from fusedstep.rules.adam import Adam
-from fusedstep.rules.muon import Muon
+from fusedstep.rules.routing.routed import Routed
 from fusedstep.rules.schedule_free import ScheduleFree
 from fusedstep.util import text
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _BY_NAME = {cls.__name__: cls for cls in spec.CLASSES} | {"Adam": Adam}
 _ANY_RULES = ("lr", "weight_decay", "maximize")
-_ROUTING = {"adamw", "overrides"}  # the keywords of `Muon.for_model`
+_ROUTING = {"adamw", "overrides", "embedding_lr", "head_lr", "vector_lr", "split_heads"}  # only `for_model` takes these
 _ADAMS_OWN = ("betas", "eps")
 
 
@@ -67,7 +67,7 @@ def optimizer(original: type, args: tuple[Any, ...], kwargs: dict[str, Any], lau
             group.pop(key, None)
     for key in sorted(key for key in keys if all(key in group for group in listed)):
         warnings.warn(f"the spec's {key} has no effect, as each of the script's groups has its own", stacklevel=3)
-    if issubclass(cls, Muon) and (usual is not Muon or options.keys() & _ROUTING):
+    if issubclass(cls, Routed) and (not issubclass(cls, usual) or options.keys() & _ROUTING):
         model = model_search.around([groups.tensor_of(item) for group in listed for item in group["params"]])
         ours: Optimizer = groups.routed(cls, model, listed, options)
     else:
@@ -90,13 +90,13 @@ def _shared_keys(usual: type[Optimizer], cls: type[Optimizer]) -> set[str]:
     """The options of `usual` that mean the same to `cls`. Lion's betas, for one, are not Adam's."""
     if cls is usual:
         return set(spec.arguments_of(cls))
-    takes_adams = issubclass(usual, advice.ADAMS) and issubclass(cls, (*advice.ADAMS, Muon))
+    takes_adams = issubclass(usual, advice.ADAMS) and issubclass(cls, (*advice.ADAMS, Routed))
     return {key for key in _ANY_RULES if key in spec.arguments_of(cls)} | set(_ADAMS_OWN if takes_adams else ())
 
 
 def _carried(given: Mapping[str, Any], usual: type[Optimizer], cls: type[Optimizer]) -> dict[str, Any]:
     """The script's options, as `cls` takes them."""
     options = {key: value for key, value in given.items() if key in _shared_keys(usual, cls)}
-    if issubclass(cls, Muon) and cls is not usual:
+    if issubclass(cls, Routed) and cls is not usual:
         options["adamw"] = {key: options.pop(key) for key in _ADAMS_OWN if key in options}
     return options

@@ -13,6 +13,7 @@ from fusedstep.optimizer import Optimizer
 from fusedstep.rules.adafactor import Adafactor
 from fusedstep.rules.adam import Adam
 from fusedstep.rules.muon import Muon
+from fusedstep.rules.routing.routed import Routed
 
 _CLASSES: tuple[type[Optimizer], ...] = (Adam, *spec.CLASSES)
 _PREFIX = "fs"  # with no underscore, at which timm would cut the name and build its own optimizer
@@ -67,10 +68,11 @@ def _build(cls: Any, params: Iterable[Any], **options: Any) -> torch.optim.Optim
         options.pop(key, None)
     if cls is Adafactor and isinstance(options.get("eps"), float):  # timm has one, and torch's form a pair
         options["eps"] = options["eps"], spec.arguments_of(cls)["eps"][1]
+    adamw: dict[str, Any] = {key: options[key] for key in ("betas", "eps") if key in options}
+    if issubclass(cls, Routed):
+        groups = [part for group in groups for part in _routed(group, adamw, f"use_{cls.rule_name}")]
     if cls is Muon:
-        adamw: dict[str, Any] = {key: options.pop(key) for key in ("betas", "eps") if key in options}
-        groups = [part for group in groups for part in _for_muon(group, adamw)]
-        options = {"adjust_lr_fn": "match_rms_adamw"} | options
+        options = {"adjust_lr_fn": "match_rms_adamw"} | {key: x for key, x in options.items() if key not in adamw}
     optimizer: torch.optim.Optimizer = cls(groups, **options)
     if options.get("schedule") is not None:
         # Layer-wise decay is applied by timm's schedulers, and this schedule takes their place.
@@ -79,7 +81,7 @@ def _build(cls: Any, params: Iterable[Any], **options: Any) -> torch.optim.Optim
     return optimizer
 
 
-def _for_muon(group: dict[str, Any], adamw: dict[str, Any]) -> list[dict[str, Any]]:
+def _routed(group: dict[str, Any], adamw: dict[str, Any], flag: str) -> list[dict[str, Any]]:
     """Vectors, and whatever `fallback_list` names, go to AdamW."""
     matrices: list[Any] = []
     others: list[Any] = []
@@ -88,5 +90,5 @@ def _for_muon(group: dict[str, Any], adamw: dict[str, Any]) -> list[dict[str, An
         # A leading 1 marks a class token or a table of positions.
         is_matrix = len(shape) > 1 and shape[0] > 1 and shape[1:].numel() > 1 and not group.get("use_fallback")
         (matrices if is_matrix else others).append(item)
-    parts = [group | {"params": matrices}, adamw | group | {"params": others, "use_muon": False}]
+    parts = [group | {"params": matrices}, adamw | group | {"params": others, flag: False}]
     return [part for part in parts if part["params"]]

@@ -1,4 +1,4 @@
-"""The keys by which a spec sets parts of an option: of a schedule, the spike guard, or Muon's groups."""
+"""The keys by which a spec sets parts of an option: of a schedule, the spike guard, or the groups of `for_model`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from fusedstep import schedules
+from fusedstep.rules.routing.routed import BETAS
 from fusedstep.spike_guard import SpikeGuard
 from fusedstep.util import checks
 
@@ -24,8 +25,8 @@ _SCHEDULES: dict[str, Any] = {
 _STORAGE = ("master_weights", "state_format", "offload")
 _OF_ANY_GROUP = ("name", "lr", "weight_decay", "eps", "caution", "cautious_decay", *_STORAGE)
 _OF_MUON = ("momentum", "nesterov", "ns_steps", "normuon", "batched", "split", "split_dim", "split_repeats")
-_OF_AN_OVERRIDE = (*_OF_ANY_GROUP, *_OF_MUON)
-_ADAMW_BETAS = (0.9, 0.95)  # as Muon's AdamW groups have them
+_OF_SOAP = ("shampoo_beta", "precondition_frequency", "max_precond_dim", "merge_dims", "precondition_1d", "batched")
+_OF_AN_OVERRIDE = {"muon": (*_OF_ANY_GROUP, *_OF_MUON), "soap": (*_OF_ANY_GROUP, *_OF_SOAP)}
 _OVERRIDE = re.compile(r"overrides\s*\[(.+)\]\s*(?:\.\s*(\w+))?", re.IGNORECASE)
 _SCHEDULE_OF = re.compile(r"schedule\[(.+)\](?:\.\w+)?")
 
@@ -108,11 +109,12 @@ def build_spike_guard(options: dict[str, Any]) -> None:
 
 
 def build_routing(options: dict[str, Any], presets: Mapping[str, Any], rule: str) -> None:
-    """Adds the parts to the `adamw` and `overrides` of `Muon.for_model`, which keywords or presets may have begun."""
+    """Adds the parts to the `adamw` and `overrides` of `for_model`, which keywords or presets may have begun."""
     if parts := _take(options, "adamw"):
         adamw = dict(options.get("adamw", presets.get("adamw", {})))
         if parts.keys() & {"beta1", "beta2"}:
-            usual = enumerate(adamw.get("betas", options.get("betas", presets.get("betas", _ADAMW_BETAS))), 1)
+            given = options.get("betas", presets.get("betas", BETAS)) if rule == "muon" else BETAS  # SOAP has its own
+            usual = enumerate(adamw.get("betas", given), 1)
             adamw["betas"] = tuple(
                 checks.number(f"adamw.beta{k}", parts.pop(f"beta{k}", beta), high=1, below=True) for k, beta in usual
             )
@@ -122,8 +124,8 @@ def build_routing(options: dict[str, Any], presets: Mapping[str, Any], rule: str
         pattern, key, value = match[1], match[2], options.pop(match[0])
         if key is None:
             key, value = f"use_{rule}", checks.choice(match[0], value, (rule, "adamw")) == rule
-        elif key not in _OF_AN_OVERRIDE:
-            raise ValueError(unknown("option of an override", key, _OF_AN_OVERRIDE))
+        elif key not in _OF_AN_OVERRIDE[rule]:
+            raise ValueError(unknown("option of an override", key, _OF_AN_OVERRIDE[rule]))
         overrides.setdefault(pattern, {})[key] = value
     if overrides:
         options["overrides"] = {**options.get("overrides", presets.get("overrides", {})), **overrides}
