@@ -83,13 +83,19 @@ def schedule(step):
 
 
 def matrix():
-    """A Triton kernel takes a second to compile, so there each rule gets one dtype, and the variants are slow."""
+    """Compiling takes the time. So Triton gets one dtype of each rule, and its variants are slow.
+
+    On the CPU's kernels, CI takes one dtype of each variant, and the other three are slow.
+    """
     for v, variant in enumerate([*RULES, *VARIANTS]):
         for d, (label, dtype) in enumerate(DTYPES.items()):
             clip = list(CLIPS.values())[(v + 3 * d) % len(CLIPS)]
             for backend in ["numba", "torch", *["triton"] * (d == (v + v // 4) % 4)]:
-                is_slow = backend == "triton" and variant in VARIANTS and variant not in ("Muon-normuon", "SOAP-plain")
-                marks = [pytest.mark.slow] if is_slow else []
+                is_quick = {
+                    "numba": variant in RULES or d == v % 4 or variant.endswith(("-plain", "-shaped")),
+                    "triton": variant in RULES or variant in ("Muon-normuon", "SOAP-plain"),
+                }.get(backend, True)
+                marks = [] if is_quick else [pytest.mark.slow]
                 yield pytest.param(variant, dtype, clip, backend, id=f"{variant}-{label}-{backend}", marks=marks)
 
 
