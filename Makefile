@@ -16,8 +16,9 @@ TIMM := "timm>=1.0.32,<1.1"
 demo: $(VENV)/.installed
 	$(BIN)/fusedstep demo
 
-# mypy keeps only one core busy, so the manual is built beside it.
+# mypy keeps only one core busy, so the manual is built beside it. The bytecode is for the processes that tests start.
 test: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q src
 	$(MAKE) -j2 lint docs
 	$(BIN)/pytest -q -n 2
 

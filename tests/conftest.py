@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -32,6 +33,13 @@ def paths_with_gpu_tests(pytestconfig):
     """A run of the whole suite has seen every mark, and knows the files. Any other run names the whole folder."""
     is_whole = pytestconfig.args_source is pytest.Config.ArgsSource.TESTPATHS
     return sorted(pytestconfig.stash[_GPU_FILES]) if is_whole else [Path(__file__).parent]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Hides what is already there from the collector. Trainer collects at each run, and the imports made that slow."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

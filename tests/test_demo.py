@@ -13,6 +13,7 @@ import time
 
 import pytest
 import torch
+from distributed.world import start, wait
 
 from fusedstep.cli import main
 from fusedstep.cli.demo import checkpoint, command, recipe, timing, training
@@ -22,7 +23,7 @@ from fusedstep.cli.demo.ranks import Ranks
 
 STEPS = 24  # past one periodic checkpoint
 TEXT = "".join(f"{n} times {n % 7} makes {n * (n % 7)}, the café’s waiter said.\n" for n in range(60))
-ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 
 
 def demo(*arguments):
@@ -261,30 +262,44 @@ def test_a_signal_saves_after_the_step_that_it_meets(number, text, tmp_path, mon
     assert signal.getsignal(number) == handler
 
 
+def as_rank(rank, variables, arguments):
+    os.environ.update(ENVIRONMENT, **variables, RANK=str(rank))
+    out = succeeds(*arguments)
+    assert ("held-out loss" in out and "back end: numba" in out) if rank == 0 else not out
+
+
 def test_killed_it_resumes_to_the_weights_of_an_unbroken_run(text, unbroken, tmp_path):
     path, log = tmp_path / "killed.pt", tmp_path / "log.jsonl"
     options = [text, "--resume", path, "--logdir", tmp_path, "--steps", str(STEPS)]
-    line = [sys.executable, "-m", "fusedstep", "demo", *options]
-    with subprocess.Popen(line, env=ENVIRONMENT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while not log.exists() or log.read_text().count("\n") <= training.SAVE_EVERY:
-                assert process.poll() is None
-                time.sleep(0.02)
-        finally:
-            process.kill()
+    [process] = start(1, as_rank, {}, options).processes
+    try:
+        while not log.exists() or log.read_text().count("\n") <= training.SAVE_EVERY:
+            assert process.is_alive()
+            time.sleep(0.02)
+    finally:
+        process.kill()
+        process.join()
     saved = torch.load(path)["done"]
     assert saved >= training.SAVE_EVERY
     assert f"at step {saved}" in succeeds(*options)
     assert_same_run(path, unbroken / "run.pt")
 
 
-def on_two_processes(*arguments):
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    line = [sys.executable, *torchrun, "-m", "fusedstep", "demo", *map(str, arguments)]
-    result = subprocess.run(line, env=ENVIRONMENT, capture_output=True, text=True, timeout=600)
+        return str(free.getsockname()[1])
+
+
+def on_two_processes(*arguments):
+    """With torchrun's variables, but without its seconds of imports."""
+    wait(start(2, as_rank, {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}, arguments))
+
+
+def under_torchrun(*arguments):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port"]
+    line = [sys.executable, *torchrun, free_port(), "-m", "fusedstep", "demo", *map(str, arguments)]
+    result = subprocess.run(line, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("held-out loss") == 1 and "back end: numba" in result.stdout
 
@@ -302,7 +317,7 @@ def test_two_processes_take_over_from_one_and_hand_back(mode, text, unbroken, tm
 @pytest.mark.slow
 @pytest.mark.parametrize(("mode", "precision", "scale"), [("fsdp", "bf16", 1), ("ddp", "fp16", 2**16)])
 def test_two_processes_in_16_bits(mode, precision, scale, text, tmp_path):
-    on_two_processes(text, "--steps", 6, "--parallel", mode, "--precision", precision, "--logdir", tmp_path)
+    under_torchrun(text, "--steps", 6, "--parallel", mode, "--precision", precision, "--logdir", tmp_path)
     # Each rank rounds its own gradient to 16 bits, where one process rounds their sum.
     losses = [record["loss"] for record in logged(tmp_path)]
     assert losses == pytest.approx(torchs_losses(6, precision, scale), rel=1e-3)

@@ -27,8 +27,10 @@ def call(*command, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, **options)
 
 
-def test_torchs_optimizers_become_ours(tmp_path):
-    script = """
+def test_torchs_optimizers_become_ours_even_in_a_process_that_the_script_starts(tmp_path, capfd, monkeypatch):
+    """As are the other ranks under Lightning's DDP and under `torch.multiprocessing.spawn`."""
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    child = """
         import sys
         assert "torch" not in sys.modules and "fusedstep" not in sys.modules
         import abc, copy, inspect, pickle
@@ -53,9 +55,11 @@ def test_torchs_optimizers_become_ours(tmp_path):
         assert type(torch.optim.LBFGS(params)) is torch.optim.LBFGS
         sys.exit(7)
     """
-    result = call(*RUN, "--optimizer", "state_format=bf16", write(tmp_path / "train.py", script))
-    assert result.stderr == "fusedstep: replaced torch.optim.AdamW with fusedstep.AdamW (state_format=bf16)\n"
-    assert result.returncode == 7
+    script = write(tmp_path / "start.py", "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))")
+    words = [script, sys.executable, write(tmp_path / "train.py", child)]
+    assert main(["run", "--optimizer", "state_format=bf16", *words]) == 7
+    assert capfd.readouterr().err == "fusedstep: replaced torch.optim.AdamW with fusedstep.AdamW (state_format=bf16)\n"
+    assert not list(tmp_path.glob("fusedstep-*"))
 
 
 @pytest.mark.parametrize("target", [["train.py"], pytest.param(["-m", "train"], marks=pytest.mark.slow)])
@@ -85,16 +89,6 @@ def test_a_signal_reaches_the_script(tmp_path):
 def test_it_warns_if_it_replaced_nothing(tmp_path, capfd):
     assert main(["run", write(tmp_path / "train.py", "")]) == 0
     assert "warning: nothing was replaced" in capfd.readouterr().err
-
-
-def test_a_process_that_the_script_starts_gets_ours_too(tmp_path, capfd, monkeypatch):
-    """As do the other ranks under Lightning's DDP and under `torch.multiprocessing.spawn`."""
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    child = "import torch; torch.optim.SGD([torch.ones(1)])"
-    script = write(tmp_path / "train.py", f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])")
-    assert main(["run", "--optimizer", "lion", script]) == 0
-    assert capfd.readouterr().err == "fusedstep: replaced torch.optim.SGD with fusedstep.Lion (lion)\n"
-    assert not list(tmp_path.glob("fusedstep-*"))
 
 
 @pytest.mark.parametrize(

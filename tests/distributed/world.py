@@ -1,5 +1,6 @@
 """Runs a function on several gloo ranks, and the small training problem that those tests share."""
 
+import gc
 import multiprocessing
 import tempfile
 import time
@@ -18,6 +19,7 @@ multiprocessing.set_forkserver_preload(
 
 
 def _main(rank, size, store, function, args):
+    gc.freeze()  # or each collection would go through all that has been imported
     torch.set_num_threads(1)
     warnings.filterwarnings("error", module="fusedstep")
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), size, rank)
@@ -26,16 +28,23 @@ def _main(rank, size, store, function, args):
     dist.destroy_process_group()
 
 
+def start(size, function, *args):
+    """Calls `function(rank, *args)` in that many processes, which have imported torch already."""
+    return torch.multiprocessing.start_processes(function, args, size, join=False, start_method="forkserver")
+
+
+def wait(ranks, patience=240):
+    deadline = time.monotonic() + patience
+    while not ranks.join(timeout=1):
+        if time.monotonic() > deadline:
+            for process in ranks.processes:
+                process.kill()
+            raise TimeoutError("the ranks hang")
+
+
 def on_ranks(size, function, *args, patience=240):
     with tempfile.TemporaryDirectory() as directory:
-        arguments = (size, f"{directory}/store", function, args)
-        ranks = torch.multiprocessing.start_processes(_main, arguments, size, join=False, start_method="forkserver")
-        deadline = time.monotonic() + patience
-        while not ranks.join(timeout=1):
-            if time.monotonic() > deadline:
-                for process in ranks.processes:
-                    process.kill()
-                raise TimeoutError("the ranks hang")
+        wait(start(size, _main, size, f"{directory}/store", function, args), patience)
 
 
 def run_all(*functions):

@@ -3,13 +3,13 @@
 import os
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from distributed.world import on_ranks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -72,15 +72,15 @@ def test_lightning_module(run):
     assert metrics["skipped_steps"] == 0 < metrics["grad_norm"]
 
 
+def import_without_the_libraries():
+    libraries = ["transformers", "accelerate", "lightning", "pytorch_lightning", "timm"]
+    assert sys.modules.keys().isdisjoint([*libraries, "fusedstep.integrations"])
+    sys.modules.update(dict.fromkeys(libraries))
+    from fusedstep.integrations import FusedStepMixin, register_with_timm  # noqa: F401
+
+    with pytest.raises(ImportError, match="pip install transformers accelerate"):
+        from fusedstep.integrations import FusedTrainer  # noqa: F401
+
+
 def test_the_adapters_need_only_their_own_library():
-    code = """
-import sys
-sys.modules.update(transformers=None, accelerate=None, lightning=None, pytorch_lightning=None, timm=None)
-from fusedstep.integrations import FusedStepMixin, register_with_timm
-try:
-    from fusedstep.integrations import FusedTrainer
-except ImportError as error:
-    print(error)
-"""
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "pip install transformers accelerate" in result.stdout
+    on_ranks(1, import_without_the_libraries)

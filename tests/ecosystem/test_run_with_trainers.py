@@ -20,6 +20,8 @@ LAUNCHERS = {
     "accelerate": [sys.executable, "-m", "accelerate.commands.launch", "--cpu", *RUN[1:]],
     "python": RUN,
 }
+RESUME = ["--output_dir", "resumed", "--resume_from_checkpoint", "whole/checkpoint-2"]
+REPLACED = "fusedstep: replaced SFTTrainer's optimizer with fusedstep.Muon (muon,state_format=bf16,ema=0.5)"
 
 
 @pytest.fixture
@@ -59,16 +61,30 @@ def exported(checkpoint):
     return transformers.AutoModelForCausalLM.from_pretrained(f"{checkpoint}-fp32").state_dict()
 
 
-@pytest.mark.parametrize(
-    "launcher", ["python", *(pytest.param(name, marks=pytest.mark.slow) for name in ("torchrun", "accelerate"))]
-)
-def test_trls_script_trains_and_resumes(config, launcher):
-    start, line = LAUNCHERS[launcher], "fusedstep: replaced SFTTrainer's optimizer with fusedstep.Muon"
-    config += ["--ddp_backend", "gloo"] if launcher == "torchrun" else []
-    assert said(call(*start, SFT, *config)) == [f"{line} (muon,state_format=bf16,ema=0.5)"]
-    resume = ["--output_dir", "resumed", "--resume_from_checkpoint", "whole/checkpoint-2"]
-    assert len(said(call(*start, "-m", "trl.scripts.sft", *config, *resume))) == 1
+def test_trls_script_trains_and_resumes(config, tmp_path):
+    """Both runs are in one process, as importing TRL takes far longer than they do."""
+    script = f"""
+        import gc, runpy, sys
+        gc.disable()
+        for more in ([], {RESUME}):
+            sys.argv += more
+            runpy.run_module("trl.scripts.sft", run_name="__main__")
+    """
+    assert said(call(*RUN, write(tmp_path / "twice.py", script), *config)) == [REPLACED]
+    assert_it_has_resumed_exactly()
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_trls_script_under_each_launcher(config, launcher):
+    config += ["--ddp_backend", "gloo"] if launcher == "torchrun" else []
+    assert said(call(*LAUNCHERS[launcher], SFT, *config)) == [REPLACED]
+    assert said(call(*LAUNCHERS[launcher], "-m", "trl.scripts.sft", *config, *RESUME)) == [REPLACED]
+    assert_it_has_resumed_exactly()
+
+
+def assert_it_has_resumed_exactly():
+    assert not Path("resumed/checkpoint-2").exists()  # it has not begun anew
     half, whole, resumed = map(exported, ["whole/checkpoint-2", "whole/checkpoint-4", "resumed/checkpoint-4"])
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
     key = "model.layers.0.mlp.up_proj.weight"

@@ -1,6 +1,8 @@
 """Trainer, Accelerate and Lightning on two gloo ranks reach one process's weights, across a resume and a skip."""
 
 import contextlib
+import gc
+import importlib
 import os
 import warnings
 from unittest import mock
@@ -118,6 +120,10 @@ def all_three(folder):
     """In one pair of processes, as importing the libraries takes longer than training."""
     warnings.filterwarnings("ignore", "fusedstep skipped")
     as_under_torchrun()
+    gc.disable()  # it would take a fifth of the imports' time, and Trainer collects at each run
+    for library in ("fusedstep.integrations.huggingface", "lightning"):
+        importlib.import_module(library)
+    gc.freeze()
     for sharded in (False, True):
         for run in (with_trainer, with_accelerate, with_lightning):
             with let_accelerate_shard() if sharded else contextlib.nullcontext():
