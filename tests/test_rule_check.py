@@ -53,6 +53,15 @@ def sketched(x):
     return x + torch.randn_like(x)
 
 
+def whitened(w, g, s):
+    def root(g):
+        values, vectors = torch.linalg.eigh(g.mT @ g)
+        return vectors * (values.clamp(min=0)[:, None] + 1e-4) ** -0.25 @ vectors.mT
+
+    old, s.root = s.root, matrix(root, g, like=s.root)
+    return matrix(torch.matmul, g, old)
+
+
 def ratio(a, b):
     return where(b > 0, a / b, 0)
 
@@ -82,6 +91,7 @@ PLANTED = {
     "when a weight starts as zeros": optimizer_of(lambda w, g, s: g + w / norm(w)),
     "of about 1e-10": optimizer_of(lambda w, g, s: ratio(g, rules.mean(g**6) ** (1 / 6))),
     r"of about 1e\+10": optimizer_of(lambda w, g, s: g / (rules.mean(g**4) ** 0.25 + 1e-3)),
+    "eigenvalues to 1e-6 of the largest": optimizer_of(whitened, Moment("root", shape=("columns", "columns"))),
     "option mode a number": optimizer_of(lambda w, g, s: g, fields=[("mode", Mode, Mode.PLAIN)]),
     "right until it is saved and loaded": Forgetful,
     "'m' negative, which a SQUARE": optimizer_of(heavy_ball, Moment("m", Kind.SQUARE)),

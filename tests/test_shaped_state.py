@@ -1,9 +1,12 @@
 """Moments with a shape of their own, and matrix functions of several values. The contract test runs such a rule too."""
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
+from oracle import Oracle
 from shaped_rules import Sketch
 from twin import gradients_for, parameter, snapshot, step_with
 
@@ -18,6 +21,36 @@ def made(update, moments=(rules.Moment("a", shape=("rows", 2)), rules.Moment("m"
 
 def test_check_takes_such_a_rule():
     assert max(rules.check(Sketch, shapes=[(6, 9), (2, 5, 4), (7,)], two_ranks=False).values()) < 1e-3
+
+
+@pytest.fixture
+def galore():
+    """The manual's class."""
+    page, names = (Path(__file__).parent.parent / "docs/rules.md").read_text(encoding="utf-8"), {"torch": torch}
+    [block] = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "class GaLore(" in block]
+    exec(block.partition("\nweight = ")[0], names)
+    return names["GaLore"]
+
+
+def test_the_manuals_galore_is_adam_on_the_projected_gradient(galore):
+    weight = parameter(6, 9, dtype=torch.float64)
+    optimizer, expected = galore([weight], lr=0.1, rank=2, period=3, scale=1, eps=0), weight.detach().clone()
+    adam = Oracle("Adam", [torch.zeros(2, 9)], lr=0.1, eps=0)
+    for step in range(7):
+        [g] = gradients_for([weight])
+        if step % 3 == 0:
+            basis = torch.linalg.eigh(g @ g.T).eigenvectors.flip(1)[:, :2]
+            basis = basis * basis.sum(0).sign()
+        adam.weights[0] = torch.zeros(2, 9, dtype=torch.float64)
+        adam.step([basis.T @ g])
+        expected += basis @ adam.weights[0]
+        step_with(optimizer, [g])
+    torch.testing.assert_close(weight.detach(), expected, rtol=0, atol=1e-10)
+
+
+@pytest.mark.slow
+def test_the_manuals_galore_passes_the_check(galore):
+    assert max(rules.check(galore, rank=4, period=2).values()) < 1e-3
 
 
 def test_results_may_be_each_others_arguments():

@@ -44,10 +44,6 @@ class Operand(NamedTuple):
     def of(cls, param_index: int, rows: int, columns: int, arrays: dict[str, torch.Tensor]) -> Operand:
         return cls(param_index, rows, columns, arrays, {name: held.data_ptr() for name, held in arrays.items()})
 
-    def bare(self) -> Operand:
-        """With its addresses alone, so that it keeps no memory alive."""
-        return self._replace(arrays={})
-
     def fitted_to(self, program: Program) -> Operand:
         """As one long row, unless it matters to `program` where rows begin."""
         if self.row_index is None and (self.rows == 1 or isinstance(program, SparsePass)):

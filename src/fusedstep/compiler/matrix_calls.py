@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 
+from torch import Tensor
+
 from fusedstep.compiler.reductions import as_elements
 from fusedstep.compiler.values import Level, Type, Value, lift, node, operation
 
@@ -47,6 +49,11 @@ class Port(NamedTuple):
 
     kind: Literal["elements", "scalar", "shaped", "constant"]
     at: Any
+
+    @property
+    def shape(self) -> MatrixShape | None:
+        """In a program: that of a shaped value, and None for the weight's."""
+        return self.at.detail[1] if self.kind == "shaped" else None
 
 
 @dataclass(frozen=True)
@@ -105,6 +112,22 @@ def matrix(function: MatrixFunction, x: Any, *more: Any, like: Any = None, when:
         for k, port in enumerate(results)
     ]
     return tuple(values) if is_tuple else values[0]
+
+
+def results_of(
+    function: MatrixFunction, returned: Any, shapes: Sequence[Sequence[int]], is_tuple: bool
+) -> list[Tensor]:
+    """What the function has returned, as a list of tensors of these shapes."""
+    results = list(returned) if is_tuple and isinstance(returned, tuple | list) else [returned]
+    found = [list(result.shape) if isinstance(result, Tensor) else f"{result!r:.80}" for result in results]
+    if found != (wanted := list(map(list, shapes))):
+        name = getattr(function, "__name__", type(function).__name__)
+        what = f"give the shapes {wanted}" if is_tuple else f"keep the shape {wanted[0]}"
+        raise ValueError(
+            f"the function {name} must {what}, but gave {found if is_tuple else found[0]}. matrix() gives it tensors "
+            "of three dimensions, numbers as [matrices, 1, 1], and expects results of the shapes in like="
+        )
+    return results
 
 
 def slot(call: Value, number: int) -> Value:

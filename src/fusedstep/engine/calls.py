@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusedstep.compat import internals
-from fusedstep.compiler.matrix_calls import Port
+from fusedstep.compiler.matrix_calls import Port, results_of
 from fusedstep.compiler.programs import MatrixCall
 from fusedstep.compiler.values import Value
 from fusedstep.engine.buckets import Bucket
@@ -33,8 +33,7 @@ class _Job(NamedTuple):
 
     def route(self, port: Port) -> Route:
         stack = self.stack.stack
-        placement = stack.for_calls(port.at.detail[1] if port.kind == "shaped" else None)
-        return Route(placement, stack.hands_of(self.members))
+        return Route(stack.for_calls(port.shape), stack.hands_of(self.members))
 
 
 class CallsInStep:
@@ -150,10 +149,8 @@ class CallsInStep:
     def _apply(self, call: MatrixCall, job: _Job, given: list[Any]) -> list[Tensor]:
         """From stacks of whole tensors to such stacks."""
         stack, first = job.stack.stack, given[0]
-        sides = [stack.sides(port.at.detail[1] if port.kind == "shaped" else None) for port in call.results]
-        shapes = [
-            (len(first), *stack.for_calls(p.at.detail[1] if p.kind == "shaped" else None).shape) for p in call.results
-        ]
+        sides = [stack.sides(port.shape) for port in call.results]
+        shapes = [(len(first), *stack.for_calls(port.shape).shape) for port in call.results]
         count = len(first) * stack.own_matrices
         if count and math.prod(stack.shape):
             batches = []
@@ -161,7 +158,7 @@ class CallsInStep:
                 if port.kind == "scalar":
                     x = x[:, None].expand(-1, stack.own_matrices).reshape(count, 1, 1)
                 elif port.kind != "constant":
-                    x = x.reshape(count, *stack.sides(port.at.detail[1] if port.kind == "shaped" else None))
+                    x = x.reshape(count, *stack.sides(port.shape))
                 batches.append(x)
             try:
                 results = checked_call(call, batches, [(count, *each) for each in sides])
@@ -180,11 +177,7 @@ def checked_call(call: MatrixCall, given: Sequence[Any], shapes: Sequence[tuple[
     returned = getattr(call.function, "in_place", call.function)(*given)
     if versions != list(map(internals.version, kept)):
         raise ValueError("the function given to matrix() must not change a moment in place: return a new tensor")
-    results = list(returned) if call.is_tuple and isinstance(returned, tuple | list) else [returned]
-    found = [list(result.shape) if isinstance(result, Tensor) else f"{result!r:.80}" for result in results]
-    if found != (wanted := list(map(list, shapes))):
-        what = f"give the shapes {wanted}" if call.is_tuple else f"keep the shape {wanted[0]}"
-        raise ValueError(f"the function given to matrix() must {what}, but gave {found if call.is_tuple else found[0]}")
+    results = results_of(call.function, returned, shapes, call.is_tuple)
     scratch = [x for port, x in zip(call.arguments, given, strict=True) if port.kind == "elements"]
     memory = {x.untyped_storage().data_ptr() for x in scratch}
     is_in_place = len(results) == len(scratch) == 1 and call.results[0].kind == "elements" and results[0] is scratch[0]

@@ -168,8 +168,16 @@ def _cause(trial: Trial, way: tuple[str, str, torch.dtype], tolerance: float) ->
         )
     return (
         "Either the rule needs more precision than fp32 has, as where it subtracts nearly equal numbers or inverts a "
-        "singular matrix, or a matrix function mixes the matrices of its batch"
+        f"singular matrix, or a matrix function mixes the matrices of its batch{_on_inverses(trial)}"
     )
+
+
+def _on_inverses(trial: Trial) -> str:
+    """More advice, for a rule that keeps matrices of its own."""
+    rule = trial.rule()
+    moments = (moment for x in trial.start for moment in rule.for_shape(tuple(x.shape)).moments())
+    advice = ". Before a negative power of a matrix, raise its eigenvalues to 1e-6 of the largest, not to a fixed ε"
+    return advice if any(moment.shape for moment in moments) else ""
 
 
 def _varied(trial: Trial, change: Callable[[int, Tensor], Tensor]) -> Trial:
@@ -198,9 +206,10 @@ def _check_harsh_gradients(trial: Trial) -> None:
         for backend, device in _backends():
             if not all(weight.isfinite().all() for weight in harsh.run(backend, device, resumes=False)):
                 raise reference.failure(f"makes a weight non-finite in {backend} on {device}. {guard}")
+    advice = "Divide by a norm before taking high powers, so that nothing overflows or vanishes in fp32"
+    advice += _on_inverses(trial)
     for scale in (1e-10, 1e10):
         harsh = _varied(trial, lambda k, g: g * scale)  # noqa: B023 (it is called at once)
-        advice = "Divide by a norm before taking high powers, so that nothing overflows or vanishes in fp32"
         reference = _Reference(harsh, f"on gradients of about {scale:g}", advice)
         for backend, device in _backends():
             if not (error := reference.error(harsh.run(backend, device, resumes=False), _COARSE)) <= _COARSE:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusedstep.compiler.matrix_calls import results_of
 from fusedstep.compiler.rule import Moment, Rule, Step, sides_of, with_values
 from fusedstep.compiler.values import on_tensors
 from fusedstep.util import checks
@@ -246,12 +247,9 @@ class _Operations:
 
         is_tuple = isinstance(like, tuple | list)
         models = like if is_tuple else [like]
-        found = [function(*given) for given in zip(*map(matrices, (x, *more)), strict=True)]
-        found = [list(each) if is_tuple and isinstance(each, tuple | list) else [each] for each in found]
         wanted = [(1, *sides(model)) for model in models]
-        if any([getattr(result, "shape", None) for result in each] != wanted for each in found):
-            what = f"give the shapes {[*map(list, wanted)]}" if is_tuple else f"keep the shape {list(wanted[0])}"
-            raise ValueError(f"the function given to matrix() must {what}")
+        calls = zip(*map(matrices, (x, *more)), strict=True)
+        found = [results_of(function, function(*given), wanted, is_tuple) for given in calls]
         results = [
             _numbers(torch.cat(parts)).reshape(*batch, *parts[0].shape[1:]) for parts in zip(*found, strict=True)
         ]
