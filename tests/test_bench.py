@@ -81,7 +81,9 @@ def test_the_fastest_form_is_chosen():
     assert timing.fastest(forms, lambda work: work()).name == "1"
 
 
-def test_the_cuda_clock_brackets_the_work_with_events(monkeypatch):
+@pytest.fixture
+def log(monkeypatch):
+    """Of the calls to a stand-in for `torch.cuda`, on which each entry takes a quarter of a second."""
     log = []
 
     class Event:
@@ -95,13 +97,33 @@ def test_the_cuda_clock_brackets_the_work_with_events(monkeypatch):
         def synchronize(self):
             log.append("wait")
 
+        def query(self):
+            return "idle" in log[self.at :]
+
         def elapsed_time(self, later):
             return 250.0 * (later.at - self.at)
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: log.append("idle"))
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: log.append("spin"))
+    return log
+
+
+def test_the_cuda_clock_brackets_the_work_with_events(log):
     assert Setup(torch.device("cuda"), 1, True).clock(lambda: log.append("work")) == 0.5
     assert log == ["idle", "record", "work", "record", "wait"]
+
+
+def test_the_two_sides_are_timed_apart_unless_the_step_waits(log, monkeypatch):
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=log.__len__))
+    queues = timing.Contender("queues", lambda: None, lambda: log.extend(["launch"] * 3))
+    waits = timing.Contender("waits", lambda: None, torch.cuda.synchronize)
+    medians = timing.race([queues, waits], 3, timing.cuda_clock)
+    assert log[-6:] == ["idle", "spin", "record", "idle", "record", "wait"]
+    figure = speed_up("waits", medians[queues], medians[waits])
+    assert (figure.seconds, figure.host_seconds, figure.device_seconds) == (1, 3, 1)
+    assert (figure.peer_seconds, figure.peer_host_seconds, figure.peer_device_seconds) == (0.5, None, None)
+    assert "| its host | its device |" in text.section(Section("gpu", "", [figure]))
 
 
 # The peers do the same work
@@ -141,6 +163,12 @@ def test_the_peer_with_masters_reaches_our_masters(dtype):
     masters = torch.cat([master.flatten() for master in peer.masters])
     torch.testing.assert_close(masters, stepped_by_ours(dtype, fs.AdamW), rtol=0, atol=1e-6)
     assert torch.equal(visible, masters.to(dtype))
+
+
+def test_the_unclipped_peer_reaches_our_weights():
+    peer = torch_peers.Torch(Workload(SHAPES, torch.float32, QUICK))
+    expected = stepped_by_ours(torch.float32, fs.AdamW, clips=False)
+    torch.testing.assert_close(stepped(peer.unclipped(), peer.params), expected, rtol=0, atol=1e-6)
 
 
 def test_the_bert_adam_loop_reaches_our_weights(monkeypatch):
@@ -198,7 +226,7 @@ def test_other_libraries_are_timed_or_explained():
 def test_the_targets():
     assert [bound for _, bound in judged("core")] == [1, 0.93, 2.1, 0.9]
     assert [bound for _, bound in judged("small")] == [4, 2, 1.3, 5, 4, 2, 0.5, 2]
-    assert [bound for _, bound in judged("rules")] == [1.25] * 4 + [3] * 8 + [4, 10]
+    assert [bound for _, bound in judged("rules")] == [1.25] * 4 + [3] * 8 + [1, 1, 4, 10]
     assert [bound for _, bound in judged("formats")] == [2.1, 12, 52, 2.0, 8, 66, 5.3, 3.3, 1.6, 4.3, 85]
 
 
@@ -208,17 +236,18 @@ def test_the_instructions_of_the_small_formats_stay_few():
         assert 30 < count <= (format.instructions or 110), format
 
 
-def test_the_plain_loop_of_muon_reaches_our_weights():
-    loads = [Workload([(20, 50), (30, 8)], torch.float32, QUICK) for _ in range(2)]
+@pytest.mark.parametrize("peer", [muon.loop, muon.batched])
+def test_the_peers_of_muon_reach_our_weights(peer):
+    loads = [Workload([(20, 50), (30, 8), (20, 50)], torch.float32, QUICK) for _ in range(2)]
     made, weights = [], loads[1].weights
     loads[1].weights = lambda: made.extend(weights()) or made
     own = ours.enter(loads[0], fs.Muon)
     expected = stepped(own, own.optimizer.param_groups[0]["params"])
-    torch.testing.assert_close(stepped(muon.loop(loads[1]), made), expected, rtol=0, atol=1e-6)
+    torch.testing.assert_close(stepped(peer(loads[1]), made), expected, rtol=0, atol=1e-6)
 
 
 def test_the_newer_rules_are_raced():
-    assert [figure.case for figure in measured("muon")] == ["two layers", "one square matrix"]
+    assert [figure.case for figure in measured("muon")] == ["two layers", "two layers", "one square matrix"]
     assert {"AdamWScheduleFree", "Prodigy", "AdEMAMix"} <= {figure.case for figure in measured("originals")}
 
 
@@ -239,7 +268,8 @@ def test_the_shares_of_an_iteration_add_up():
 
 def test_the_gpu_suite_on_whatever_device_there_is():
     figures = measured("gpu", Setup(torch.device("cuda" if torch.cuda.is_available() else "cpu"), 1, True))
-    for (_, _, bandwidth, share), traffic in [(figures[:4], 32), (figures[4:8], 28)]:
+    for case, traffic in [("GPT-2, fp32", 32), ("GPT-2, bf16", 28)]:
+        _, _, bandwidth, share, *_ = (figure for figure in figures if figure.case == case)
         moved = traffic * elements(gpt2.TINY.shapes)
         assert share.value == pytest.approx(100 * moved / share.seconds / (1e9 * bandwidth.value))
 

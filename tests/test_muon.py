@@ -49,6 +49,18 @@ def test_sixteen_bits_do_not_blow_up(spectrum, table, dtype):
     assert 0.6 < torch.linalg.matrix_norm(result[0].double(), 2) < 1.25
 
 
+@pytest.mark.parametrize("passes", [0, 1, 2, 5, 6])
+@pytest.mark.parametrize("shape", [(2, 8, 30), (2, 30, 8), (2, 9, 9)], ids=str)
+def test_the_iteration_overwrites_its_input_only_if_it_may(shape, passes):
+    table = JORDAN[:1] * passes
+    for x in (torch.randn(shape), torch.randn(shape).mT):
+        before, expected = x.clone(), orthogonalised(x.double(), table, 1e-7).float()
+        torch.testing.assert_close(NewtonSchulz(table)(x), expected, rtol=0, atol=1e-4)
+        assert torch.equal(x, before)
+        assert NewtonSchulz(table, in_place=True)(x) is x
+        torch.testing.assert_close(x, expected, rtol=0, atol=1e-4)
+
+
 def test_polar_express_has_the_published_coefficients():
     first, *_, last = polar_express(5)
     assert first == pytest.approx(

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from fusedstep.backends import choice
 from fusedstep.clip import NONE, Clip, GlobalNorm
 from fusedstep.compiler.formats import moments, weights
-from fusedstep.compiler.rule import Rule, static
+from fusedstep.compiler.rule import Rule, for_tensor, static
 from fusedstep.spike_guard import SpikeGuard
 from fusedstep.util import checks, signatures
 
@@ -325,7 +325,7 @@ class GroupOptions:
 
     def for_param(self, name: str, param: torch.Tensor) -> "GroupOptions":
         try:
-            rule = self.rule.for_shape(tuple(param.shape))
+            rule = for_tensor(self.rule, param)
         except ValueError as error:
             raise ValueError(f"{name}, of shape {list(param.shape)}, does not suit its group: {error}") from None
         return self if rule is self.rule else dataclasses.replace(self, rule=rule)

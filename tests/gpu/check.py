@@ -1,13 +1,14 @@
-"""`make gpu-check`: the GPU tests, the GPU benchmark and compute-sanitizer, with all output copied to a file.
+"""`make gpu-check`: the tests on GPUs, the benchmark, compute-sanitizer and the table of targets, all copied to a file.
 
-What matters most runs first, and is written at once. A test that is skipped, or that falls back from Triton's kernels,
-fails the check. Most of the tests' time is Triton compiling on the CPU, so their files run side by side.
+A test that is skipped, or that falls back from Triton's kernels, fails the check. Most of the tests' time is Triton
+compiling on the CPU, so they run side by side.
 """
 
 import argparse
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -22,28 +23,24 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 TESTS = Path(__file__).resolve().parents[1]
-SECONDS = 465  # for all of it
-FIRST = {"kernels": ["gpu/test_triton_launches.py"]}
-OTHERS = {
-    "GradScaler and the Stepper": ["gpu/test_training.py"],
-    "CUDA graphs": ["gpu/test_graphs.py"],
-    "NCCL, DDP and FSDP2": ["gpu/test_ranks_on_gpus.py"],
-    "offloading": ["gpu/test_offload.py"],
-    "Muon": ["gpu/test_rules_of_several_passes.py"],
-    "rules in 16 bits": ["test_contract.py", "-k", "bf16 or fp16"],
-    "rules in 32 and 64 bits": ["test_contract.py", "-k", "not (bf16 or fp16)"],
-    "trajectories": ["test_trajectories.py"],
-    "the probe and the torch back end": ["gpu/test_probe.py", "gpu/test_torch_back_end.py"],
-    "the demo": ["gpu/test_commands.py", "-k", "demo"],
-    "faults": ["faults", "-k", "not only_empty_tensors"],
-}
-SANITIZED = ["gpu/test_triton_launches.py", "gpu/test_offload.py", "-k", "odd_addresses or int8-auto"]
+# The seconds after the start by which each stage must have ended. The last is for the whole check.
+TESTED, TIMED, SANITIZED, SECONDS = 270, 410, 450, 475
+SUITES = ["gpu", "small", "muon", "formats", "iteration"]
+TOO_LONG = "test_any_run_follows_the_oracle and 600"  # the same test runs with fewer examples
+FOR_THE_SANITIZER = ["gpu/test_triton_launches.py", "gpu/test_offload.py", "-k", "odd_addresses or int8-auto"]
 DESCRIBE = """
 import platform, pytest, torch, triton, fusedstep
 assert torch.cuda.is_available(), "this Python sees no GPU"
 print(torch.cuda.get_device_name(), torch.cuda.get_device_capability(), "x", torch.cuda.device_count())
 print("Python", platform.python_version(), "torch", torch.__version__, "Triton", triton.__version__)
 """
+WARM_UP = """
+import torch
+from fusedstep.cli.bench import torch_peers, workload
+setup = workload.Setup(torch.device("cuda"), 1, False)
+print(*torch_peers.compiled_if_possible(workload.Workload(setup.model.shapes, torch.float32, setup)))
+"""
+TABLE = "import sys; sys.path.append('gpu'); import targets; targets.main(*sys.argv[1:])"
 COMMAND = "import sys; from fusedstep.cli import main; sys.exit(main())"
 
 
@@ -90,18 +87,18 @@ class Check:
     def python(self, code, *arguments):
         return [sys.executable, "-c", "import simulator; simulator.install()\n" * self._simulated + code, *arguments]
 
-    def tests(self, name, selection, wrapper=(), environment=None):
-        results = self._scratch / f"{name}.xml"
-        options = ["-v", "--tb=short", "-m", "gpu and not slow", "-p", "no:cacheprovider", f"--junitxml={results}"]
+    def tests(self, name, selection, wrapper=(), environment=None, marks="gpu"):
+        marks += " and not slow" * self._simulated  # some of which would take hours there
+        results = self._scratch / f"{name.replace('/', ' ')}.xml"
+        options = ["-v", "--tb=short", "-m", marks, "-p", "no:cacheprovider", f"--junitxml={results}"]
         options += ["-W", "error:fusedstep uses the slower", *["-p", "simulator.plugin"] * self._simulated]
         command = [*wrapper, sys.executable, "-m", "pytest", *options, *selection]
         return Part(name, command, lambda: fault_of_tests(results), environment)
 
-    def benchmark(self, name, *suites):
-        results = self._scratch / f"{name}.json"
-        options = ["--device", "cuda", "--suite", *suites, "--json", str(results)]
+    def benchmark(self, results):
+        options = ["--device", "cuda", "--suite", *SUITES, "--json", str(results)]
         options += ["--quick", "--repeats", "1"] * self._simulated
-        return Part(name, self.python(COMMAND, "bench", *options), lambda: fault_of_benchmark(results))
+        return Part("the benchmark", self.python(COMMAND, "bench", *options), lambda: fault_of_benchmark(results))
 
     def run(self, parts, until):
         """Side by side, and no longer than to `until` seconds after the start."""
@@ -116,6 +113,10 @@ class Check:
                 pool.shutdown(wait=False, cancel_futures=True)
                 for child in list(self._children):
                     stop(child)
+
+    def output_of(self, part, until):
+        """It is not judged."""
+        return self._run(part, until * self._patience, False)[1]
 
     def _run(self, part, until, is_alone):
         """A part that runs alone writes to the log as it goes."""
@@ -136,24 +137,43 @@ class Check:
         return "stopped" if child.returncode == -signal.SIGKILL else fault, "".join(lines)
 
 
+def all_tests(check):
+    """They are dealt to the cores in turn. A module that cannot be imported here is named, as it may have more."""
+    options = ["--collect-only", "-qq", "--continue-on-collection-errors", "-rsE", "-k", f"not ({TOO_LONG})"]
+    lines = check.output_of(check.tests("list the tests", [*options, "."]), 90).splitlines()
+    ids = [line.removeprefix("tests/") for line in lines if re.match(r"tests/\S+\.py::", line)]
+    check.say("\n".join([f"{len(ids)} GPU tests.", *(x for x in lines if x.startswith(("SKIPPED", "ERROR"))), ""]))
+    count = max(min(len(os.sched_getaffinity(0)), len(ids)), 1)
+    parts = [check.tests(f"tests, part {k + 1} of {count}", ids[k::count] or ["gpu"]) for k in range(count)]
+    for file in sorted((TESTS / "distributed").glob("test_*.py")):
+        name = file.relative_to(TESTS).as_posix()
+        parts.append(check.tests(name, [name], marks="not slow", environment={"RANKS_ON": "cuda"}))
+    return parts
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("log", type=Path)
+    parser.add_argument("log", type=Path, help="the benchmark's JSON is saved beside it")
     parser.add_argument("--simulated", action="store_true", help="rehearse on the simulator, whose times mean nothing")
     options = parser.parse_args(arguments)
+    results = options.log.absolute().with_suffix(".json")
+    results.unlink(missing_ok=True)
     with options.log.open("w", encoding="utf-8") as log, tempfile.TemporaryDirectory() as scratch:
         check = Check(log, Path(scratch), options.simulated)
         check.run([Part("a GPU and Triton", check.python(DESCRIBE))], 60)
         if not any(check.verdicts.values()):
-            check.run([check.tests(*item) for item in FIRST.items()], 120)
-            check.run([check.benchmark("the benchmark", "gpu")], 230)
-            check.run([check.tests(*item) for item in OTHERS.items()], 420)
+            # These two only fill the compilers' caches, so that the stages which run alone are short.
+            ahead = [Part("the counts", check.python(TABLE))]
+            ahead += [] if options.simulated else [Part("torch.compile", check.python(WARM_UP))]
+            check.run(ahead + all_tests(check), TESTED)
+            check.run([check.benchmark(results)], TIMED)
             if sanitizer := not options.simulated and shutil.which("compute-sanitizer"):
                 # Without torch's cache each tensor is an allocation of its own, whose bounds the sanitizer knows.
                 wrapper, uncached = [sanitizer, "--error-exitcode", "1"], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-                check.run([check.tests("compute-sanitizer", SANITIZED, wrapper, uncached)], SECONDS)
+                check.run([check.tests("compute-sanitizer", FOR_THE_SANITIZER, wrapper, uncached)], SANITIZED)
             else:
                 check.say("There is no compute-sanitizer to run.")
+            check.run([Part("the targets", check.python(TABLE, str(results)))], SECONDS)
         faults = [f"{name}: {fault}" for name, fault in check.verdicts.items() if fault]
         where = " on the simulator, so the times above mean nothing" * options.simulated
         check.say("\n".join([*faults, f"{'FAILED' if faults else 'PASSED'}{where}"]))

@@ -22,7 +22,7 @@ from fusedstep.backends.items import Kernel
 from fusedstep.backends.triton import pass_source
 from fusedstep.backends.triton.records import SIGNATURE
 from fusedstep.cli.bench import gpt2, text
-from fusedstep.cli.bench.suites import gpu
+from fusedstep.cli.bench.suites import formats, gpu
 from fusedstep.compiler.passes import measure
 from fusedstep.engine import buckets
 
@@ -31,6 +31,8 @@ FORMATS = ["fp32", "exact / fp32", "exact / bf16", "stochastic / int8", "compact
 INSTRUCTIONS = {"stochastic / int8": 85, "compact / int8": 103, "stochastic / int4": 98}
 REGISTERS = {"exact / fp32": 64, "measure fp32": 40, "measure bf16": 40}
 SPARSE_REQUESTS, MUON_REQUESTS = 14, 130
+MUON_SCRATCH = 2**26  # bytes
+SHRUNK = 16
 SPARSE_RULES = ["Adam", "SGD", "Adagrad"]
 
 
@@ -48,8 +50,8 @@ def code_of(name):
     if name.startswith("measure"):
         program = measure(F32 if "fp32" in name else BF16, "f32", 2)[0].program
     else:
-        formats = (F32, "exact", "fp32") if name == "fp32" else (BF16, *name.split(" / "))
-        program = build_kernels.update_of("AdamW", {}, *formats).program
+        kind = (F32, "exact", "fp32") if name == "fp32" else (BF16, *name.split(" / "))
+        program = build_kernels.update_of("AdamW", {}, *kind).program
     kernel = build_kernels.build.kernel(program, True)
     cubin = build_kernels.compile_for(kernel, SIGNATURE, build_kernels.TARGETS["sm_90"]).asm["cubin"]
     loop = machine_code.vector_loop(machine_code.instructions(cubin))
@@ -101,16 +103,23 @@ def sparse_optimizer(name, dtype=F32):
     return optimizer
 
 
-def muon_optimizer(shrunk=16):
+def muon_optimizer():
     """On GPT-2's 48 matrices, after a first step. Shrinking their sides and the buckets alike changes no count."""
-    shapes = dataclasses.replace(gpt2.SMALL, width=gpt2.SMALL.width // shrunk).hidden
+    shapes = dataclasses.replace(gpt2.SMALL, width=gpt2.SMALL.width // SHRUNK).hidden
     params = [torch.nn.Parameter(torch.ones(shape, device="cuda")) for shape in shapes]
     for param in params:
         param.grad = torch.randn(param.shape).cuda()
-    with mock.patch.object(buckets, "_DEVICE_BUCKET", buckets._DEVICE_BUCKET // shrunk**2):
+    with mock.patch.object(buckets, "_DEVICE_BUCKET", buckets._DEVICE_BUCKET // SHRUNK**2):
         optimizer = fs.Muon(params, clip=1.0)
         optimizer.step()
     return optimizer
+
+
+def scratch_of(optimizer):
+    """The bytes that its buckets keep between steps, if nothing had been shrunk."""
+    stacks = [stack for work, _ in optimizer._engine.planner.recorder._buckets for stack in work.bucket.stacks]
+    storages = {array.untyped_storage() for stack in stacks for array in stack.scratch.values()}
+    return sum(storage.nbytes() for storage in storages) * SHRUNK**2
 
 
 def _count(found, most):
@@ -131,7 +140,7 @@ def table(figures):
     rows = [["barriers in the vector loop of any format", *_count(max(code[name].barriers for name in FORMATS), 0)]]
     for name, most in INSTRUCTIONS.items():
         rows += [[f"instructions an element: {name}", *_count(round(code[name].instructions, 1), most)]]
-        rows += [_time(figures, name, "the device alone, over exact / bf16's")]
+        rows += [_time(figures, name, formats.OVER_BF16)]
     rows += [[f"registers: {name}", *_count(code[name].registers, most)] for name, most in REGISTERS.items()]
     rows += [_time(figures, f"1.5B, {precision}", gpu.SHARE) for precision in ("fp32", "bf16")]
     for name in SPARSE_RULES:
@@ -139,15 +148,15 @@ def table(figures):
         rows += [[f"requests: sparse {name}", *_count(len(requests), SPARSE_REQUESTS)]]
         rows += [[f"waits: sparse {name}", *_count(waits, 0)]]
     rows += [_time(figures, "sparse Adam", "torch, SparseAdam")]
-    rows += [["requests: Muon on GPT-2's 48 matrices", *_count(len(requests_of(muon_optimizer())[0]), MUON_REQUESTS)]]
+    muon = muon_optimizer()
+    rows += [["requests: Muon on GPT-2's 48 matrices", *_count(len(requests_of(muon)[0]), MUON_REQUESTS)]]
+    rows += [["its scratch, in MiB", *_count(scratch_of(muon) / 2**20, MUON_SCRATCH // 2**20)]]
     rows += [_time(figures, "all layers", "the step"), _time(figures, "one square matrix", "torch.optim.Muon")]
     return text.table(("target", "found", "wanted", "verdict"), rows)
 
 
-def main(*files):
-    sections = [
-        each for file in map(Path, files) if file.exists() for each in json.loads(file.read_bytes())["sections"]
-    ]
+def main(file=None):
+    sections = json.loads(Path(file).read_bytes())["sections"] if file and Path(file).exists() else []
     print(table([figure for section in sections for figure in section["figures"]]))
 
 

@@ -82,6 +82,19 @@ def test_newton_schulz_on_a_batch(shape, most):
     assert result.is_contiguous()
 
 
+def test_muon_on_gpt2s_matrices():
+    import targets
+
+    optimizer = targets.muon_optimizer()
+    with simulator.count() as counts:
+        names, waits = targets.requests_of(optimizer)
+    assert requests(counts) == len(names) <= targets.MUON_REQUESTS
+    assert (counts.waits, waits, optimizer.report.backends) == (0, 0, ("triton",))
+    # Release 0.1.0 kept one bucket of fp32, and set six more aside in a step.
+    assert targets.scratch_of(optimizer) <= targets.MUON_SCRATCH
+    assert counts.peak_bytes * targets.SHRUNK**2 <= 6 * targets.MUON_SCRATCH
+
+
 def test_the_check_sees_a_wait():
     import targets
 

@@ -2,17 +2,35 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 
 from torch import Tensor
 
-from fusedstep.compiler.reductions import as_elements
-from fusedstep.compiler.values import Level, Type, Value, lift, node, operation
+from fusedstep.compiler.reductions import as_elements, total
+from fusedstep.compiler.values import (
+    Level,
+    Type,
+    Value,
+    clamp,
+    column,
+    exp,
+    floor,
+    from_half,
+    lift,
+    log,
+    node,
+    operation,
+    sqrt,
+    to_half,
+)
 
 MatrixFunction: TypeAlias = Callable[..., Any]
 MatrixShape: TypeAlias = tuple[int | Literal["rows", "columns"], int | Literal["rows", "columns"]]
+
+MOST_IN_HALF = 2**29  # elements: `matrix_in_half` leaves each below twice the root of their number
 
 
 class Shaped:
@@ -128,6 +146,16 @@ def results_of(
             "of three dimensions, numbers as [matrices, 1, 1], and expects results of the shapes in like="
         )
     return results
+
+
+def matrix_in_half(function: MatrixFunction, x: Value, least: float) -> Value:
+    """`function` of fp32 `x` over a unit, through scratch in fp16. The unit is `least`, or is at most the norm of `x`.
+
+    Unlike the norm itself, a power of two does not depend on the last bits of a back end's sum.
+    """
+    below_norm = total(abs(x) * 2.0**-16) * 2.0**16 / sqrt(column("size"))  # scaled, so that no fp32 sum overflows
+    unit = clamp(exp(floor(log(below_norm) / math.log(2)) * math.log(2)), max(least, 2.0**-126), 2.0**126)
+    return from_half(matrix(function, to_half(x / lift(unit, x.type, x.level))))
 
 
 def slot(call: Value, number: int) -> Value:

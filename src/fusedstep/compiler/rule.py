@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+import torch
+
 from fusedstep.compiler.formats.moments import Kind
 from fusedstep.compiler.matrix_calls import MatrixShape, Shaped
 from fusedstep.compiler.values import Level, Number, Value, column, like, where
@@ -158,6 +160,19 @@ class Rule:
     def own_factor(self, count: int) -> float:
         """For the report: the factor that `update` itself puts on the rate, at a tensor's `count`-th update."""
         return 1.0
+
+
+class DeviceRule(Rule):
+    """One of our own rules, with a quicker form for some tensors. All forms have the same moments and floats."""
+
+    def for_tensor(self, param: torch.Tensor) -> Rule:
+        """It follows `for_shape`, and may go by the tensor's type, dtype and device."""
+        raise NotImplementedError
+
+
+def for_tensor(rule: Rule, param: torch.Tensor) -> Rule:
+    rule = rule.for_shape(tuple(param.shape))
+    return rule.for_tensor(param) if isinstance(rule, DeviceRule) else rule
 
 
 class RunTimeTuple(tuple[Any, ...]):

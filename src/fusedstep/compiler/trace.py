@@ -260,7 +260,8 @@ def _call(cut: Value, round: int, number: int, scratch: _Scratch) -> MatrixCall:
 
 
 def _dtype(value: Value) -> torch.dtype:
-    return torch.float64 if value.type == "f64" else torch.float32
+    """The only integers in a scratch array are the bits of fp16."""
+    return {"f64": torch.float64, "i32": torch.float16}.get(value.type, torch.float32)
 
 
 def _is_in_scratch(value: Value) -> bool:

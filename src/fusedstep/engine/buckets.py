@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache, partial
 from operator import attrgetter
@@ -50,6 +50,12 @@ def _calls(rounds: list[Round]) -> list[MatrixCall]:
     return [call for each in rounds if each.matrices for call in each.matrices.calls]
 
 
+def _dtype_of_calls(rounds: list[Round]) -> torch.dtype | None:
+    """Of the elements that the first matrix function is given, if any."""
+    names = (port.at for call in _calls(rounds) for port in call.arguments if port.kind == "elements")
+    return scratch_of(rounds).get(next(names, ""))
+
+
 def waits(rounds: list[Round]) -> bool:
     """Whether the host must know which tensors are updated, as their own numbers or moments enter a call."""
     kinds = {port.kind for call in _calls(rounds) for port in (*call.arguments, *call.results)}
@@ -74,7 +80,9 @@ class Bucket:
         self.may_raise = may_raise(self.rounds)
         self.device = members[0].look.device
         self.dtype = floats.arithmetic(members[0].param.dtype)
+        self.dtype_of_calls = _dtype_of_calls(self.rounds) or self.dtype
         self.stacks = _stack(members)
+        self.size = sum(stack.size for stack in self.stacks)
         self.twins = twins  # the ranks that have the same matrices, and may share the work on them
         self.may_ask_twins: Callable[[], bool] = copies.step_together if copies else lambda: True
         self.is_sharded = bool(self.stacks[0].placement.cuts)
@@ -131,6 +139,8 @@ def sort(
         # A larger bucket gives every rank work. Each twin must also hold all of it.
         sharing = 1 if twins is None or saves_memory else min(twins.size(), _MOST_TWINS)
         most = limit(same[0].look.device.type == "cpu" or saves_memory, placed.ranks * sharing)
+        if set(scratch_of(same[0].rounds).values()) == {torch.float16}:
+            most *= 2
         for part in cut(same, attrgetter("shape"), most, placed.below(batch_dims).ranks, sharing):
             buckets.append(Bucket(part, twins, own_copies))
     taking_turns = [bucket for bucket in buckets if not bucket.may_raise]
@@ -152,13 +162,16 @@ def cut(
     """Fills each bucket with the largest that are left, up to `most` elements.
 
     It takes more until all owners have equally many, and up to half as much again if their twins then have, too.
+    Each stack costs a matrix function's operations, so a shape that does not fit in what is left starts a new bucket.
     """
     parts: list[list[_T]] = [[]]
     size = 0
+    unbegun = Counter(map(shape_of, things))
     for thing in sorted(things, key=lambda thing: (math.prod(shape_of(thing)), shape_of(thing)), reverse=True):
         elements, count = math.prod(shape_of(thing)), len(parts[-1])
-        room = most * (1.5 if count % (owners * twins) else 1)
-        if size + elements > room and count and not count % owners:
+        alike = unbegun.pop(shape_of(thing), 1)
+        is_full = size + elements > 1.5 * most if count % (owners * twins) else size + alike * elements > most
+        if is_full and count and not count % owners:
             parts.append([])
             size = 0
         parts[-1].append(thing)
@@ -181,17 +194,17 @@ def _stack(members: list[MatrixTensor]) -> list[Stack]:
 
 
 def _give_scratch(buckets: list[Bucket]) -> None:
-    """These buckets take turns with it."""
-    sizes: defaultdict[tuple[str, torch.dtype, torch.device], int] = defaultdict(int)
+    """These buckets take turns with it, whatever their dtypes."""
+    sizes: defaultdict[tuple[str, torch.device], int] = defaultdict(int)
     for bucket in buckets:
         for name, dtype in scratch_of(bucket.rounds).items():
-            key = name, dtype, bucket.device
-            sizes[key] = max(sizes[key], sum(stack.size for stack in bucket.stacks))
-    memory = {key: torch.zeros(size, dtype=key[1], device=key[2]) for key, size in sizes.items()}
+            key = name, bucket.device
+            sizes[key] = max(sizes[key], dtype.itemsize * bucket.size)
+    memory = {key: torch.zeros(size, dtype=torch.uint8, device=key[1]) for key, size in sizes.items()}
     for bucket in buckets:
         for name, dtype in scratch_of(bucket.rounds).items():
             start = 0
             for stack in bucket.stacks:
                 layout = (len(stack.members), *stack.local), (stack.local.numel(), *stack.strides)
-                stack.scratch[name] = memory[name, dtype, bucket.device].as_strided(*layout, start)
+                stack.scratch[name] = memory[name, bucket.device].view(dtype).as_strided(*layout, start)
                 start += stack.size

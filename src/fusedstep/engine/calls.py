@@ -174,7 +174,7 @@ def checked_call(call: MatrixCall, given: Sequence[Any], shapes: Sequence[tuple[
     """The function's results. None shares memory with the scratch, but the first if it was computed in its place."""
     kept = [x for port, x in zip(call.arguments, given, strict=True) if port.kind == "shaped"]
     versions = list(map(internals.version, kept))
-    returned = getattr(call.function, "in_place", call.function)(*given)
+    returned = call.function(*given)
     if versions != list(map(internals.version, kept)):
         raise ValueError("the function given to matrix() must not change a moment in place: return a new tensor")
     results = results_of(call.function, returned, shapes, call.is_tuple)

@@ -69,9 +69,9 @@ class MatrixWork:
         self._lines = [self._record_lines(number) for number in range(len(bucket.rounds))]
         self.workspace = 0  # bytes
         for call in bucket.calls:
-            self.workspace = WORKSPACE * bucket.dtype.itemsize * sum(stack.size for stack in bucket.stacks)
+            self.workspace = WORKSPACE * bucket.dtype_of_calls.itemsize * bucket.size
             for stack in () if bucket.runs_ahead else bucket.stacks:
-                _rehearse(call, stack.shape[1:], bucket.dtype, bucket.device)
+                _rehearse(call, stack.shape[1:], bucket.dtype_of_calls, bucket.device)
 
     def begin(self) -> list[Item]:
         name = f"begin a bucket of {self._what}"

@@ -14,7 +14,7 @@ import torch
 from fusedstep.compiler import passes
 from fusedstep.compiler.formats import floats
 from fusedstep.compiler.programs import Round
-from fusedstep.compiler.rule import Rule, static
+from fusedstep.compiler.rule import Rule, for_tensor, static
 from fusedstep.engine.params import Groups
 
 
@@ -38,7 +38,7 @@ def of(groups: Groups, clamps: bool, others_differ: bool) -> list[Outline]:
     for index, (g, param) in enumerate(zip(groups.param_list.groups, groups.param_list.params, strict=True)):
         if torch.nn.parameter.is_lazy(param) or param.is_nested:
             continue
-        kind = g, param.shape, param.dtype
+        kind = g, param.shape, param.dtype, param.device, type(param)
         if kind not in by_kind:
             by_kind[kind] = _find(outlines, groups.options[g].rule, param, clamps)
         if (outline := by_kind[kind]) is not None:
@@ -54,7 +54,7 @@ def _find(
     if param.dtype.to_real() not in floats.DTYPES:
         return None
     with contextlib.suppress(ValueError):
-        key = static(rule.for_shape(tuple(param.shape))), floats.arithmetic(param.dtype.to_real())
+        key = static(for_tensor(rule, param)), floats.arithmetic(param.dtype.to_real())
         if key not in outlines:
             outlines[key] = Outline(key[0], passes.needs(key[0]), passes.outline(key[0], clamps, key[1]), [])
         return outlines[key]

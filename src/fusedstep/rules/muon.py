@@ -15,6 +15,8 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Self, Unpack
 
 from fusedstep.compat import added_groups
+from fusedstep.compiler.matrix_calls import MOST_IN_HALF, matrix_in_half
+from fusedstep.compiler.rule import DeviceRule
 from fusedstep.optimizer import own_arguments
 from fusedstep.options import OPTIONS, Group, GroupOptions, Keywords, KeywordsButCapturable, show_keywords
 from fusedstep.rules import (
@@ -89,7 +91,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class MuonRule(Rule):
+class MuonRule(DeviceRule):
     momentum: float
     weight_decay: float
     beta2: float | None
@@ -101,6 +103,7 @@ class MuonRule(Rule):
     cautious_decay: bool
     evens: Literal["row", "column", "longer_side"]  # what NorMuon evens out; `for_shape` settles the last
     rests: bool  # a matrix whose gradient is all zeros only decays
+    in_half: bool = False  # the passes write and read the iteration's fp16 themselves; `for_tensor` settles it
 
     saves_count = False
 
@@ -120,15 +123,24 @@ class MuonRule(Rule):
             return dataclasses.replace(self, evens="row" if sides[0] >= sides[1] else "column")
         return self
 
+    def for_tensor(self, param: Tensor) -> Rule:
+        """A pass can scale only a whole tensor, so that must be one matrix, on one rank, and not be split."""
+        is_one_matrix = type(param) in (Tensor, torch.nn.Parameter) and len(self.matrices(tuple(param.shape))) == 2
+        is_half = isinstance(self.orthogonalise, NewtonSchulz) and self.orthogonalise.dtype in (None, torch.float16)
+        fits = param.is_cuda and param.dtype is not torch.float64 and param.numel() < MOST_IN_HALF
+        return dataclasses.replace(self, in_half=True) if is_one_matrix and is_half and fits else self
+
     def moments(self) -> tuple[Moment, ...]:
         by_line = Moment("second_momentum_buffer", Kind.SQUARE, per="column" if self.evens == "column" else "row")
         return (Moment("momentum_buffer"),) if self.beta2 is None else (Moment("momentum_buffer"), by_line)
 
     def update(self, w: Value, g: Value, s: State, step: Step) -> Value:
         s.momentum_buffer = lerp(g, s.momentum_buffer, self.momentum)
-        u = matrix(
-            self.orthogonalise, lerp(g, s.momentum_buffer, self.momentum) if self.nesterov else s.momentum_buffer
-        )
+        x = lerp(g, s.momentum_buffer, self.momentum) if self.nesterov else s.momentum_buffer
+        if self.in_half and isinstance(self.orthogonalise, NewtonSchulz):
+            u = matrix_in_half(dataclasses.replace(self.orthogonalise, eps=1.0), x, self.orthogonalise.eps)
+        else:
+            u = matrix(self.orthogonalise, x)
         if self.beta2 is not None:  # all rows, or all columns, get about the same size, and the matrix keeps its norm
             along, across = (column_mean, row_mean) if self.evens == "column" else (row_mean, column_mean)
             squares = along(u * u)
@@ -332,7 +344,7 @@ class Muon(Routed):
             )
         scale = "original" if group["adjust_lr_fn"] is None else group["adjust_lr_fn"]
         scale = checks.choice("adjust_lr_fn", scale, _SCALES)
-        iteration = NewtonSchulz(_table(group), eps, _dtype(group["ns_dtype"]))
+        iteration = NewtonSchulz(_table(group), eps, _dtype(group["ns_dtype"]), in_place=True)
         normuon_beta2, evens = _normuon(group)
         return MuonRule(
             momentum=group.number("momentum", high=1),

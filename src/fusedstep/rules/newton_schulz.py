@@ -34,52 +34,66 @@ class NewtonSchulz:
     table: tuple[Coefficients, ...] = ((3.4445, -4.775, 2.0315),) * 5
     eps: float = 1e-7  # the floor of the norm by which a matrix is divided first
     dtype: torch.dtype | None = None  # None: fp16 on a GPU, and elsewhere that of the input
+    in_place: bool = False  # the input is overwritten, and is itself the result unless `dtype` differs from its own
 
     never_raises: ClassVar[bool] = True  # so buckets can take turns with their scratch memory
 
     def __call__(self, x: Tensor) -> Tensor:
         """Of a batch of matrices."""
         dtype = self.dtype or (torch.float16 if x.is_cuda and x.dtype is torch.float32 else x.dtype)
-        x = _normalised(x, self.eps, dtype)
-        if is_tall := x.shape[1] > x.shape[2]:
-            x = x.mT
         # In bf16 the Gram matrix's rounding is too coarse, even with restarts.
-        if x.shape[2] > 1.5 * x.shape[1] and dtype is not torch.bfloat16:
-            # Rounding gives it negative eigenvalues, which grow with each pass until a restart clears them.
-            for start, end in pairwise([0, *range(2, len(self.table), 3), len(self.table)]):
-                x = _through_gram(x, self.table[start:end])
-        else:
-            for a, b, c in self.table:
-                gram = _symmetric(x, x.mT)
-                x = _times(_symmetric(gram, gram, gram, b, c), x, a)
-        return x.mT if is_tall else x
+        through_gram = max(x.shape[1:]) > 1.5 * min(x.shape[1:]) and dtype is not torch.bfloat16
+        # Rounding gives that matrix negative eigenvalues, which grow with each pass until a restart clears them.
+        starts = [0, *range(2, len(self.table), 3)] if through_gram and self.table else range(len(self.table))
+        stages = [self.table[start:end] for start, end in pairwise([*starts, len(self.table)])]
+
+        # Each stage writes from one array into the other, and the last one into the result.
+        result = x if self.in_place and dtype is x.dtype else torch.empty_like(x, dtype=dtype)
+        spare = torch.empty_like(result)
+        source, target = (spare, result) if len(stages) % 2 else (result, spare)
+        _normalise(x, self.eps, self.in_place, source)
+        if x.shape[1] > x.shape[2]:
+            source, target = source.mT, target.mT
+        for stage in stages:
+            gram = _symmetric(source, source.mT)
+            if through_gram:
+                _multiply(_factor(gram, stage), source, 0, target)
+            else:
+                [(a, b, c)] = stage
+                _multiply(_symmetric(gram, gram, gram, b, c), source, a, target)
+            source, target = target, source
+        return result
 
 
-def _normalised(x: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    """x / max(‖x‖, eps), by way of the largest element, so that no square overflows or vanishes.
+def _normalise(x: Tensor, eps: float, in_place: bool, out: Tensor) -> None:
+    """x / max(‖x‖, eps). Squares of fp16 are safe in fp32, but those of other types could overflow or vanish.
 
-    Over max(largest element, eps), the norm of x is below 1 only if its own was below eps.
+    So those are first divided by max(largest element, eps). Their norm is then below 1 only if their own was below eps.
     """
-    least = max(eps, torch.finfo(x.dtype).tiny)
-    if x.is_cpu:  # where these are many times quicker than the norm of order ∞, and a long sum loses digits
-        x = x / torch.maximum(x.amax((1, 2), keepdim=True), -x.amin((1, 2), keepdim=True)).clamp_(min=least)
-        norm = vector_norm(vector_norm(x, dim=2, keepdim=True), dim=1, keepdim=True)
+    sums = torch.promote_types(x.dtype, torch.float32)
+    least = max(eps, torch.finfo(sums).tiny)
+    if x.dtype is not torch.float16:
+        if x.is_cpu:  # where these are many times quicker than the norm of order ∞
+            largest = torch.maximum(x.amax((1, 2), keepdim=True), -x.amin((1, 2), keepdim=True))
+        else:
+            largest = vector_norm(x, math.inf, (1, 2), keepdim=True)
+        x = torch.div(x, largest.clamp_(min=least), out=out if out.dtype is x.dtype else x if in_place else None)
+        least = 1
+    rows = vector_norm(x, dim=2, keepdim=True, dtype=sums) if x.is_cpu else x  # a CPU's long sum loses digits
+    torch.div(x, vector_norm(rows, dim=(1, 2), keepdim=True, dtype=sums).clamp_(min=least), out=out)
+
+
+def _multiply(left: Tensor, x: Tensor, beta: float, out: Tensor) -> None:
+    """beta·x + left·x, in the memory order of `out`, so that a tall matrix is never transposed by a copy."""
+    if out.stride(1) < out.stride(2):
+        _product(x.mT, left.mT, x.mT if beta else None, beta, 1, out.mT)
     else:
-        x = x / vector_norm(x, math.inf, (1, 2), keepdim=True).clamp_(min=least)
-        norm = vector_norm(x, 2, (1, 2), keepdim=True)
-    return torch.div(x, norm.clamp_(min=1), out=x if dtype is x.dtype else torch.empty_like(x, dtype=dtype))
+        _product(left, x, x if beta else None, beta, 1, out)
 
 
-def _times(left: Tensor, x: Tensor, beta: float = 0) -> Tensor:
-    """beta·x + left·x, in the memory order of x, so that a tall matrix is never transposed by a copy."""
-    if x.stride(1) < x.stride(2):
-        return (torch.baddbmm(x.mT, x.mT, left.mT, beta=beta) if beta else x.mT @ left.mT).mT
-    return torch.baddbmm(x, left, x, beta=beta) if beta else left @ x
-
-
-def _through_gram(x: Tensor, table: Sequence[Coefficients]) -> Tensor:
-    """The same passes, with two products of the long side in all. In 16 bits, `a` must stay outside the products."""
-    gram, q = _symmetric(x, x.mT), None
+def _factor(gram: Tensor, table: Sequence[Coefficients]) -> Tensor:
+    """What these passes multiply a matrix by, from its Gram matrix. In 16 bits, `a` must stay outside the products."""
+    q = None
     for k, (a, b, c) in enumerate(table, 1):
         z = _symmetric(gram, gram, gram, b, c)
         if k < len(table):
@@ -90,22 +104,28 @@ def _through_gram(x: Tensor, table: Sequence[Coefficients]) -> Tensor:
             q.diagonal(dim1=1, dim2=2).add_(a)
         else:
             q = _symmetric(q, z, q, a)
-    return x if q is None else _times(q, x)
+    assert q is not None
+    return q
+
+
+def _product(left: Tensor, right: Tensor, add: Tensor | None, beta: float, alpha: float, out: Tensor) -> None:
+    if add is None:
+        torch.bmm(left, right, out=out)
+    else:
+        torch.baddbmm(add, left, right, beta=beta, alpha=alpha, out=out)
 
 
 def _symmetric(left: Tensor, right: Tensor, add: Tensor | None = None, beta: float = 0, alpha: float = 1) -> Tensor:
     """beta·add + alpha·left·right, which must be symmetric. A CPU computes the upper bands, and mirrors them."""
     size = left.shape[1]
-    if not left.is_cpu or size < _SYMMETRIC_FROM:
-        return left @ right if add is None else torch.baddbmm(add, left, right, beta=beta, alpha=alpha)
     result = left.new_empty(len(left), size, size)
+    if not left.is_cpu or size < _SYMMETRIC_FROM:
+        _product(left, right, add, beta, alpha, result)
+        return result
     bands = min(size // (_SYMMETRIC_FROM // 2), 4)
     for start, end in pairwise([*(k * size // bands // 16 * 16 for k in range(bands)), size]):
-        rows, columns = left[:, start:end], right[:, :, start:]
-        band = (
-            rows @ columns if add is None else add[:, start:end, start:].baddbmm(rows, columns, beta=beta, alpha=alpha)
-        )
-        result[:, start:end, start:] = band
+        band, added = result[:, start:end, start:], None if add is None else add[:, start:end, start:]
+        _product(left[:, start:end], right[:, :, start:], added, beta, alpha, band)
         result[:, end:, start:end] = band[:, :, end - start :].mT
     return result
 

@@ -19,20 +19,23 @@ BEST = "the best of these"
 @dataclass(frozen=True, eq=False)
 class Ours(Contender):
     optimizer: Optimizer
+    clips: bool = True
 
     def remarks(self) -> Iterator[str]:
         """Call this after a race: a step that was skipped, or did not clip, would have been timed for nothing."""
         report = self.optimizer.report
-        if report is None or not report.applied or report.clip_factor is None or report.clip_factor >= 1:
+        if report is None or not report.applied or (self.clips and (report.clip_factor or 1) >= 1):
             raise RuntimeError(f"the timed step of {self.name} did not clip and update")
         if "torch" in report.backends:
             yield f"{self.name} ran on the slower torch back end"
 
 
-def enter(load: Workload, make: Callable[..., Optimizer] = fusedstep.AdamW, **options: Any) -> Ours:
+def enter(
+    load: Workload, make: Callable[..., Optimizer] = fusedstep.AdamW, *, clips: bool = True, **options: Any
+) -> Ours:
     params = load.weights()
-    optimizer = make(params, **{"clip": LIMIT, **options})
-    return Ours("fusedstep", lambda: load.feed(params), optimizer.step, optimizer)
+    optimizer = make(params, **{"clip": LIMIT if clips else None, **options})
+    return Ours("fusedstep", lambda: load.feed(params), optimizer.step, optimizer, clips)
 
 
 def against(ours: Ours, peers: Mapping[Contender, float | None], load: Workload) -> Findings:

@@ -17,6 +17,10 @@ class GpuSeconds(float):
     device: float | None = None
 
 
+def device_alone(seconds: float) -> float | None:
+    return seconds.device if isinstance(seconds, GpuSeconds) else None
+
+
 @dataclass(frozen=True)
 class Target:
     bound: float

@@ -59,8 +59,9 @@ def apart(work: Callable[[], object], hold: float) -> tuple[float, float] | None
     return None if began_sooner else (host, float(start.elapsed_time(end)) / 1e3)
 
 
-def _with_sides(contender: Contender, both: float, rounds: int) -> GpuSeconds:
-    seconds, found = GpuSeconds(both), []
+def with_sides(contender: Contender, both: float, repeats: int) -> GpuSeconds:
+    """`both`, with the medians of a few more steps, in which the host and the device are timed apart."""
+    seconds, found, rounds = GpuSeconds(both), [], min(repeats, _ROUNDS_APART)
     for _ in range(rounds):
         contender.prepare()
         if sides := apart(contender.step, 1.5 * both + 1e-3):
@@ -75,7 +76,7 @@ def race(contenders: Sequence[Contender], rounds: int, clock: Clock, warm_up: in
     medians = _in_turn(contenders, rounds, clock, warm_up)
     if clock is not cuda_clock:
         return medians
-    return {each: _with_sides(each, both, min(rounds, _ROUNDS_APART)) for each, both in medians.items()}
+    return {each: with_sides(each, both, rounds) for each, both in medians.items()}
 
 
 def _in_turn(contenders: Sequence[Contender], rounds: int, clock: Clock, warm_up: int) -> dict[Contender, float]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from typing import Any
 
 import torch
 
-from fusedstep.cli.bench import timing
+from fusedstep.cli.bench import text, timing
+from fusedstep.cli.bench.batched_muon import BatchedMuon
 from fusedstep.cli.bench.timing import Contender
 from fusedstep.cli.bench.workload import LIMIT, Workload
 
@@ -29,12 +30,15 @@ def _dot_norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
 NORMS: tuple[Norm, ...] = (_foreach_norm, _dot_norm)
 
 
-def clip_and_step(params: Sequence[torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
+def clip_and_step(params: Sequence[torch.Tensor], *optimizers: torch.optim.Optimizer | BatchedMuon) -> None:
     torch.nn.utils.clip_grad_norm_(params, LIMIT)
-    optimizer.step()
+    for optimizer in optimizers:
+        optimizer.step()
 
 
-def plain(name: str, load: Workload, make: Callable[[list[torch.Tensor]], torch.optim.Optimizer]) -> Contender:
+def plain(
+    name: str, load: Workload, make: Callable[[list[torch.Tensor]], torch.optim.Optimizer | BatchedMuon]
+) -> Contender:
     """`clip_grad_norm_`, then any optimizer."""
     params = load.weights()
     return Contender(name, lambda: load.feed(params), functools.partial(clip_and_step, params, make(params)))
@@ -57,6 +61,18 @@ def compiled(load: Workload) -> Contender:
             param.grad = gradient.clone() if param.grad is None else param.grad.copy_(gradient)
 
     return Contender("torch.compile of clipping + AdamW", prepare, lambda: step(_gradients(params)))
+
+
+def compiled_if_possible(load: Workload) -> Generator[str, None, list[Contender]]:
+    """It compiles that peer now, or yields a note on why it cannot. A quick run leaves it out."""
+    if load.setup.quick:
+        return []
+    try:
+        timing.race([contender := compiled(load)], 1, load.setup.clock)
+    except Exception as error:  # whatever a missing compiler raises there
+        yield f"torch.compile did not run: {text.one_line(error)}"
+        return []
+    return [contender]
 
 
 def without_masters(load: Workload) -> Contender:
@@ -82,6 +98,9 @@ class Torch:
         """`clip_grad_norm_`, then the optimizer's "fused", "foreach" or "loop" form."""
         return self._contender(f"clip_grad_norm_ + {form}", form, lambda: clip_and_step(self.masters, self._optimizer))
 
+    def unclipped(self) -> Contender:
+        return self._contender("fused", "fused", self._optimizer.step)
+
     def fastest_form(self) -> Contender:
         forms = ["fused", "foreach", "loop"] if self.has_fused else ["foreach", "loop"]
         best = timing.fastest([self.clipped(form) for form in forms], self._load.setup.clock)
@@ -101,7 +120,7 @@ class Torch:
     def fastest_scaled(self) -> Contender:
         return timing.fastest([self.scaled(norm) for norm in NORMS], self._load.setup.clock)
 
-    def _contender(self, name: str, form: str, update: Callable[[], None]) -> Contender:
+    def _contender(self, name: str, form: str, update: Callable[[], object]) -> Contender:
         def prepare() -> None:
             self._optimizer.param_groups[0].update(fused=form == "fused", foreach=form == "foreach")
             self._load.feed(self.params)
@@ -119,17 +138,19 @@ def masters_of(params: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return masters
 
 
-def through_masters(params: list[torch.Tensor], masters: list[torch.Tensor], update: Callable[[], None]) -> None:
+def through_masters(params: list[torch.Tensor], masters: list[torch.Tensor], update: Callable[[], object]) -> None:
     with torch.no_grad():
         torch._foreach_copy_(_gradients(masters), _gradients(params))
         update()
         torch._foreach_copy_(params, masters)
 
 
-def fused_step(params: list[torch.Tensor], **options: Any) -> Callable[[], None]:
-    """Clipping and fused AdamW, on fp32 masters if the weights are narrower."""
+def fused_step(params: list[torch.Tensor], for_muon: Collection[int] = (), **options: Any) -> Callable[[], None]:
+    """Clipping and fused AdamW, on fp32 masters if the weights are narrower. Some places may be `for_muon` instead."""
     masters = params if params[0].dtype is torch.float32 else masters_of(params)
-    update = functools.partial(clip_and_step, masters, torch.optim.AdamW(masters, fused=True, **options))
+    adamw = torch.optim.AdamW([x for k, x in enumerate(masters) if k not in for_muon], fused=True, **options)
+    muon = [BatchedMuon([masters[k] for k in for_muon], **options)] if for_muon else []
+    update = functools.partial(clip_and_step, masters, adamw, *muon)
     return update if masters is params else functools.partial(through_masters, params, masters, update)
 
 

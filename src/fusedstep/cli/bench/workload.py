@@ -38,9 +38,9 @@ class Setup:
     def clock(self) -> timing.Clock:
         return timing.cuda_clock if self.device.type == "cuda" else timing.wall_clock
 
-    def target(self, on_cpu: float) -> float:
-        """A speed-up that is asked of a CPU. Of a GPU we ask only that it is not slower."""
-        return on_cpu if self.device.type == "cpu" else 1
+    def target(self, on_cpu: float, on_gpu: float = 1) -> float:
+        """A speed-up that is asked of this device. Of a GPU we mostly ask only that it is not slower."""
+        return on_cpu if self.device.type == "cpu" else on_gpu
 
     def small_tensors(self, count: int) -> Shapes:
         return [(32, 32)] * (count // 100 if self.quick else count)

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 import fusedstep
-from fusedstep.cli.bench import libraries, ours, roof, text, timing, torch_peers
+from fusedstep.cli.bench import libraries, ours, roof, timing, torch_peers
 from fusedstep.cli.bench.results import Case, Findings, speed_up
 from fusedstep.cli.bench.timing import Contender
 from fusedstep.cli.bench.torch_peers import Torch
@@ -30,13 +30,7 @@ def cases(setup: Setup) -> Iterator[Case]:
 def _fp32(setup: Setup) -> Findings:
     load = Workload(setup.model.shapes, torch.float32, setup)
     own, peer = ours.enter(load), Torch(load)
-    peers = [peer.clipped(), peer.fastest_scaled()]
-    if not setup.quick:
-        try:
-            timing.race([compiled := torch_peers.compiled(load)], 1, setup.clock)
-            peers.append(compiled)
-        except Exception as error:  # whatever a missing compiler raises there
-            yield f"torch.compile did not run: {text.one_line(error)}"
+    peers = [peer.clipped(), peer.fastest_scaled(), *(yield from torch_peers.compiled_if_possible(load))]
     roofs = [] if roof.missing() else [roof.Roof(load).contender()]
     medians = timing.race([own, *peers, *roofs], setup.repeats, setup.clock)
     yield from own.remarks()

@@ -9,11 +9,12 @@ from functools import partial
 import torch
 
 from fusedstep.cli.bench import instructions, libraries, ours, timing
-from fusedstep.cli.bench.results import Case, Figure, Findings, at_most, speed_up
+from fusedstep.cli.bench.results import Case, Figure, Findings, at_most, device_alone, speed_up
 from fusedstep.cli.bench.torch_peers import Torch
 from fusedstep.cli.bench.workload import Setup, Workload, elements
 
 TITLE = "clipping and AdamW on GPT-2 in bf16, by master_weights / state_format"
+OVER_BF16 = "the device alone, over exact / bf16's"
 
 
 @dataclass(frozen=True)
@@ -44,16 +45,19 @@ FORMATS = (
 def cases(setup: Setup) -> Iterator[Case]:
     n = elements(setup.model.shapes)
     for format in FORMATS:
-        yield Case(format.name, 34 * n, partial(_measure, setup, format))
+        yield Case(format.name, (34 if setup.device.type == "cpu" else 42) * n, partial(_measure, setup, format))
     yield Case(FORMATS[-1].name, 30 * n, partial(_eight_bit_libraries, setup))
 
 
 def _measure(setup: Setup, format: Format) -> Findings:
     load = Workload(setup.model.shapes, torch.bfloat16, setup)
     own, peer = format.enter(load), Torch(load).clipped()
-    medians = timing.race([own, peer], setup.repeats, setup.clock)
+    wider = [FORMATS[1].enter(load)] if setup.device.type == "cuda" and format in FORMATS[2:] else []
+    medians = timing.race([own, peer, *wider], setup.repeats, setup.clock)
     yield from own.remarks()
     yield speed_up(peer.name, medians[own], medians[peer], format.speed if setup.device.type == "cpu" else None)
+    if wider and (alone := device_alone(medians[own])) and (other := device_alone(medians[wider[0]])):
+        yield Figure(OVER_BF16, alone / other, "times", at_most(1.1), medians[own], medians[wider[0]])
     # To two places: each tensor also has a step count.
     size = round(held_bytes(own.optimizer) / elements(load.shapes), 2)
     yield Figure("weight and state, a parameter", size, "bytes", at_most(format.size))

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from fusedstep.cli.bench import gpt2, machine, ours, timing
-from fusedstep.cli.bench.results import Case, Figure, Findings, at_least, at_most, speed_up
+from fusedstep.cli.bench import gpt2, machine, ours, timing, torch_peers
+from fusedstep.cli.bench.results import Case, Figure, Findings, at_least, at_most, device_alone, speed_up
 from fusedstep.cli.bench.timing import Contender
 from fusedstep.cli.bench.torch_peers import Torch
 from fusedstep.cli.bench.workload import DTYPES, Setup, Workload, elements
 
 TITLE = "clipping and AdamW, timed with CUDA events"
+SHARE = "the device alone, as a share of that bandwidth"
 
 _TARGETS = {"fp32": 1.15, "bf16": 1.8}
 # Bytes moved a parameter: the gradient is read twice; the weight (or its two halves) and moments are read and written.
@@ -30,6 +31,8 @@ def cases(setup: Setup) -> Iterator[Case]:
     for name, model in models.items():
         for precision in _TARGETS:
             yield Case(f"{name}, {precision}", _memory(model), partial(_measure, setup, model, precision))
+        yield Case(f"{name}, fp32, unclipped", _memory(model), partial(_unclipped, setup, model))
+    yield Case("GPT-2, fp32, against a compiler", 40 * elements(setup.model.shapes), partial(against_compiled, setup))
     for master, state in _OFFLOADED.items() if setup.device.type == "cuda" else ():
         measure = partial(_offloaded, setup, master_weights=master, state_format=state)
         yield Case(f"GPT-2, bf16, {master} / {state}, offloaded", 20 * elements(setup.model.shapes), measure)
@@ -63,8 +66,22 @@ def _measure(setup: Setup, model: gpt2.Architecture, precision: str) -> Findings
     yield speed_up(scaled.name, medians[own], medians[scaled])
     copying, stepping = 2 * _COPIES * source.nbytes / medians[copy], _TRAFFIC[precision] * n / medians[own]
     yield Figure("the device's copy bandwidth", copying / 1e9, "GB/s")
-    least = at_least(85 if model == gpt2.XL else None)
-    yield Figure("the step's share of that bandwidth", 100 * stepping / copying, "%", least, medians[own])
+    yield Figure("the step's share of that bandwidth", 100 * stepping / copying, "%", None, medians[own])
+    if alone := device_alone(medians[own]):
+        share = 100 * stepping / copying * medians[own] / alone
+        yield Figure(SHARE, share, "%", at_least(92 if model == gpt2.XL else None))
+
+
+def _unclipped(setup: Setup, model: gpt2.Architecture) -> Findings:
+    """torch moves 28 bytes a parameter. We move 32, as we still look at all gradients before the first write."""
+    load = Workload(model.shapes, torch.float32, setup)
+    yield from ours.against(ours.enter(load, clips=False), {Torch(load).unclipped(): None}, load)
+
+
+def against_compiled(setup: Setup) -> Findings:
+    load = Workload(setup.model.shapes, torch.float32, setup)
+    for peer in (yield from torch_peers.compiled_if_possible(load)):
+        yield from ours.against(ours.enter(load), {peer: 1}, load)
 
 
 def _offloaded(setup: Setup, **formats: Any) -> Findings:

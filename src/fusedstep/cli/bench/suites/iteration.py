@@ -12,7 +12,7 @@ import torch
 import fusedstep
 from fusedstep.cli.bench import gpt2, torch_peers
 from fusedstep.cli.bench.results import Case, Figure, Findings, at_most, speed_up
-from fusedstep.cli.bench.timing import Contender, race
+from fusedstep.cli.bench.timing import Contender, race, with_sides
 from fusedstep.cli.bench.workload import DTYPES, LIMIT, Setup, elements
 
 TITLE = "the step within a whole training iteration"
@@ -22,7 +22,10 @@ def cases(setup: Setup) -> Iterator[Case]:
     n, on_gpu = elements(setup.model.shapes), setup.device.type == "cuda"
     precision, batch = ("bf16", 8) if on_gpu else ("fp32", 1)
     name = f"GPT-2, {precision}, batch {batch} x"
-    yield Case(f"{name} {setup.model.context:,} tokens", 48 * n, partial(_measure, setup, DTYPES[precision], batch))
+    measure = partial(_measure, setup, DTYPES[precision], batch)
+    yield Case(f"{name} {setup.model.context:,} tokens", 48 * n, measure)
+    if on_gpu:
+        yield Case(f"{name} {setup.model.context:,} tokens, Muon", 48 * n, partial(measure, with_muon=True))
     tokens = setup.model.context if on_gpu else min(setup.model.context, 128)  # so few that the step's share is large
     measure = partial(_in_backward, setup, DTYPES[precision], batch, tokens)
     yield Case(f"{name} {tokens:,} tokens, in_backward=True", 34 * n, measure)
@@ -30,25 +33,34 @@ def cases(setup: Setup) -> Iterator[Case]:
     yield Case(f"{name} {tokens:,} tokens, accumulate=2", 64 * n, measure)
 
 
-def _measure(setup: Setup, dtype: torch.dtype, batch: int) -> Findings:
+def _measure(setup: Setup, dtype: torch.dtype, batch: int, with_muon: bool = False) -> Findings:
+    """Under Muon, both sides give it the hidden matrices, whole, and give the rest to AdamW."""
     model = gpt2.Model(setup.model, dtype).to(setup.device)
     params: list[torch.Tensor] = list(model.parameters())
-    own = fusedstep.AdamW(params, lr=1e-5, clip=LIMIT)
+    hidden = [k for k, param in enumerate(params) if with_muon and k >= 2 and param.dim() == 2]
+    own: fusedstep.Optimizer
+    if with_muon:
+        rest = {"params": [param for k, param in enumerate(params) if k not in hidden], "use_muon": False}
+        own = fusedstep.Muon([{"params": [params[k] for k in hidden]}, rest], lr=1e-5, clip=LIMIT)
+    else:
+        own = fusedstep.AdamW(params, lr=1e-5, clip=LIMIT)
 
     def differentiate() -> None:
         model.zero_grad()
         model(setup.model.context, batch).backward()
 
     # Both step on the same backward pass, which takes seconds. Ours goes first: it leaves the gradients as they are.
-    parts = differentiate, own.step, torch_peers.fused_step(params, lr=1e-5)
+    parts = differentiate, own.step, torch_peers.fused_step(params, hidden, lr=1e-5)
     count = min(setup.repeats, 3) if setup.device.type == "cpu" else setup.repeats
     rounds = [[setup.clock(part) for part in parts] for _ in range(1 + count)]
     passes, step, peer_step = map(statistics.median, zip(*rounds[1:], strict=True))
+    if setup.device.type == "cuda":
+        step = with_sides(Contender("fusedstep", differentiate, own.step), step, count)
+        peer_step = with_sides(Contender("torch", differentiate, parts[2]), peer_step, count)
     yield Figure("forward and backward", passes, "s")
     yield Figure("share of fusedstep's step", 100 * step / (passes + step), "%", seconds=step)
-    yield Figure(
-        "share of clip_grad_norm_ + fused", 100 * peer_step / (passes + peer_step), "%", peer_seconds=peer_step
-    )
+    peer = "clip_grad_norm_ + fused" + " + batched Muon" * with_muon
+    yield Figure(f"share of {peer}", 100 * peer_step / (passes + peer_step), "%", peer_seconds=peer_step)
     yield speed_up("a whole iteration with torch's step", passes + step, passes + peer_step)
 
 

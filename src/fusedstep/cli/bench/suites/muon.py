@@ -10,8 +10,9 @@ import torch
 
 import fusedstep
 from fusedstep.cli.bench import ours, timing, torch_peers
+from fusedstep.cli.bench.batched_muon import BatchedMuon
 from fusedstep.cli.bench.gpt2 import Shapes
-from fusedstep.cli.bench.results import Case, Findings, speed_up
+from fusedstep.cli.bench.results import Case, Figure, Findings, at_most, speed_up
 from fusedstep.cli.bench.timing import Contender
 from fusedstep.cli.bench.workload import LIMIT, Setup, Workload, elements
 
@@ -19,25 +20,45 @@ TITLE = "Muon with clipping, on GPT-2's hidden matrices in fp32"
 
 
 def cases(setup: Setup) -> Iterator[Case]:
-    layer: Shapes = [shape for shape in dataclasses.replace(setup.model, layers=1).shapes[2:] if len(shape) == 2]
+    layer = dataclasses.replace(setup.model, layers=1).hidden
     if setup.device.type == "cuda":
-        yield Case("all layers", 480 * elements(layer), partial(_against_torch, setup, setup.model.layers * layer))
-    yield Case("two layers", 80 * elements(layer), partial(_against_a_loop, setup, 2 * layer))
+        yield Case("all layers", 64 * elements(setup.model.hidden), partial(_all_layers, setup))
+    yield Case("two layers", 120 * elements(layer), partial(_two_layers, setup, 2 * layer))
     yield Case("one square matrix", 40 * elements(layer), partial(_against_torch, setup, layer[1:2]))
 
 
-def _against_a_loop(setup: Setup, shapes: Shapes) -> Findings:
+def _all_layers(setup: Setup) -> Findings:
+    load = Workload(setup.model.hidden, torch.float32, setup)
+    own, peers = ours.enter(load, fusedstep.Muon), [_torchs(load), batched(load)]
+    medians = timing.race([own, *peers], setup.repeats, setup.clock)
+    yield from own.remarks()
+    yield from ours.against_the_best(own, peers, medians, 1)
+    yield Figure("the step", 1e3 * medians[own], "ms", at_most(6), medians[own])
+
+
+def _two_layers(setup: Setup, shapes: Shapes) -> Findings:
     load = Workload(shapes, torch.float32, dataclasses.replace(setup, repeats=-(-setup.repeats // 5)))
-    yield from ours.against(ours.enter(load, fusedstep.Muon), {loop(load): setup.target(1.3)}, load)
+    peers = {loop(load): setup.target(1.5), batched(load): None}
+    yield from ours.against(ours.enter(load, fusedstep.Muon), peers, load)
 
 
 def _against_torch(setup: Setup, shapes: Shapes) -> Findings:
     """It multiplies in bf16, which takes seconds on a CPU without instructions for that, so there it gets one round."""
     load = Workload(shapes, torch.float32, setup)
-    own, peer = ours.enter(load, fusedstep.Muon), torch_peers.plain("torch.optim.Muon, in bf16", load, torch.optim.Muon)
+    own, peer = ours.enter(load, fusedstep.Muon), _torchs(load)
     medians = timing.race([own, peer], 1 if setup.device.type == "cpu" else setup.repeats, setup.clock, warm_up=1)
     yield from own.remarks()
-    yield speed_up(peer.name, medians[own], medians[peer])
+    yield speed_up(peer.name, medians[own], medians[peer], 1)
+
+
+def _torchs(load: Workload) -> Contender:
+    return torch_peers.plain("torch.optim.Muon, in bf16", load, torch.optim.Muon)
+
+
+def batched(load: Workload) -> Contender:
+    return torch_peers.plain(
+        f"batched by shape, in {'fp32' if load.setup.device.type == 'cpu' else 'bf16'}", load, BatchedMuon
+    )
 
 
 def loop(load: Workload) -> Contender:

@@ -96,9 +96,9 @@ def _contender(
     return Contender(name, lambda: (reschedule(), feed()), step)
 
 
-def _race(own: Contender, peer: Contender, rounds: int, setup: Setup, target: float) -> Findings:
+def _race(own: Contender, peer: Contender, rounds: int, setup: Setup, *targets: float) -> Findings:
     medians = timing.race([own, peer], rounds * setup.repeats, setup.clock)  # short steps are noisy, so more are timed
-    yield speed_up(peer.name, medians[own], medians[peer], setup.target(target))
+    yield speed_up(peer.name, medians[own], medians[peer], setup.target(*targets))
 
 
 def _step(
@@ -173,5 +173,5 @@ def _sparse(setup: Setup, rows: int, touched: int) -> Findings:
         return _contender(name, optimizer, feed, lambda: optimizer.step())
 
     yield from _race(
-        enter("fusedstep", fusedstep.Adam), enter("torch, SparseAdam", torch.optim.SparseAdam), 5, setup, 2
+        enter("fusedstep", fusedstep.Adam), enter("torch, SparseAdam", torch.optim.SparseAdam), 5, setup, 2, 1.5
     )
