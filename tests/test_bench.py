@@ -303,7 +303,7 @@ def test_two_fresh_ranks_race_under_fsdp():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("suite", "figures"), [("memory", 3), ("startup", 4)])
+@pytest.mark.parametrize(("suite", "figures"), [("memory", 3), ("startup", 4), ("ranks", 6)])
 def test_the_other_suites_that_start_processes(suite, figures):
     assert len(measured(suite)) == figures
 

@@ -17,6 +17,7 @@ SUITES = {
         "memory",
         "startup",
         "fsdp",
+        "ranks",
     ),
     "cuda": ("gpu", "small", "iteration", "rules", "muon", "formats"),
 }

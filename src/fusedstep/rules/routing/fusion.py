@@ -18,7 +18,7 @@ _GATE_UP = ("gate_up_proj", "gate_up", "w12", "w13")
 _PROJECTION = re.compile(r"(to_|w_?)?[qkv](_proj|_lin|_attn|_proj_weight)?|query|key|value|q_b_proj")
 _OUTPUT = re.compile(r"(o|out|c)_proj|proj|dense|wo|o|out|to_out|output")
 # These lay out their fused weight head by head, as every layer named query_key_value does.
-_BY_HEAD = ("DisentangledSelfAttention", "GPTBigCodeAttention", "MiniMaxLightningAttention")
+_BY_HEAD = ("DisentangledSelfAttention", "FusedQKVLinear", "GPTBigCodeAttention", "MiniMaxLightningAttention")
 
 _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head")
@@ -182,6 +182,9 @@ def _query_width(attention: Node) -> int | None:
 
 def _qkv(plain: Matrices, name: str, attention: Node, outputs: int, inputs: int) -> Matrices:
     heads, kv_heads = attention.number(*_HEADS), attention.number(*_KV_HEADS)
+    if (sharing := attention.number("heads_per_kv")) and (size := attention.number("head_dim")):  # torchtitan's
+        kv_heads = outputs // (size * (sharing + 2))
+        heads = sharing * kv_heads
     by_heads = outputs * heads // (heads + 2 * kv_heads) if heads and kv_heads else None
     for queries in (_query_width(attention), by_heads, inputs, outputs // 3):
         keys, rest = divmod(outputs - (queries or 0), 2)
