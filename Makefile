@@ -9,7 +9,10 @@ ARM_TORCH ?= torch==2.9.1
 # test-torch takes torch from PyPI, which on Linux is a CUDA build of several GB. Its environments stay for reuse.
 ENVS ?= build
 UV := $(ENVS)/uv/bin/uv
-TIMM := "timm>=1.0.32,<1.1"
+# These are installed without what they depend on, so that list is ours. torchtitan would bring wandb and much more.
+# timm would bring PyPI's torchvision, which does not import beside a CPU build of torch, and breaks transformers.
+BARE := "timm>=1.0.32,<1.1" torchtitan==0.3.0 spmd_types==0.2.3 torch_checkpointing torchdata tyro einops \
+	docstring_parser typeguard
 
 .PHONY: demo test lint docs test-torch gpu-check arm-check
 
@@ -39,8 +42,7 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install -q -e ".[dev]"
-	@# Without torchvision: PyPI's does not import beside a CPU build of torch, and it then breaks transformers too.
-	$(BIN)/pip install -q --no-deps $(TIMM)
+	$(BIN)/pip install -q --no-deps $(BARE)
 	touch $@
 
 ifdef TORCH
@@ -58,7 +60,7 @@ $(UV):
 $(ENVS)/torch-%/.installed: pyproject.toml | $(UV)
 	$(UV) venv -q --allow-existing --python $(PYTHON) $(@D)
 	$(UV) pip install -q --compile-bytecode --python $(@D)/bin/python torch==$* -e ".[dev]"
-	$(UV) pip install -q --compile-bytecode --python $(@D)/bin/python --no-deps $(TIMM)
+	$(UV) pip install -q --compile-bytecode --python $(@D)/bin/python --no-deps $(BARE)
 	touch $@
 
 gpu-check:

@@ -35,7 +35,9 @@ def busiest(gpus):
     for bucket in buckets.cut(MATRICES, lambda shape: shape, buckets.limit(False, gpus), gpus):
         shapes = list(dict.fromkeys(bucket))
         hands = owners.deal([*map(bucket.count, shapes)], [math.prod(s) * min(s) for s in shapes], gpus)
-        owned = [[(count, shape) for count, shape in zip(hand, shapes, strict=True)] for hand in zip(*hands, strict=True)]
+        owned = [
+            [(count, shape) for count, shape in zip(hand, shapes, strict=True)] for hand in zip(*hands, strict=True)
+        ]
         work += max(sum(count * operations(shape) for count, shape in own) for own in owned)
         elements = max(sum(count * math.prod(shape) for count, shape in own) for own in owned)
         traffic += 2 * 4 * elements * (gpus - 1) / gpus  # there and back, in fp32
