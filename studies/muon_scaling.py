@@ -1,6 +1,6 @@
-"""Estimates Muon's share of an iteration for Llama 3 8B under FSDP2, from counted operations and bytes. It times nothing.
+"""Estimates Muon's share of an iteration for Llama 3 8B under FSDP2, from counted operations and bytes.
 
-The buckets and owners are the engine's own, and the operations are counted on the meta device.
+It times nothing. The buckets and owners are the engine's own, and the operations are counted on the meta device.
 """
 
 import math
@@ -35,9 +35,7 @@ def busiest(gpus):
     for bucket in buckets.cut(MATRICES, lambda shape: shape, buckets.limit(False, gpus), gpus):
         shapes = list(dict.fromkeys(bucket))
         hands = owners.deal([*map(bucket.count, shapes)], [math.prod(s) * min(s) for s in shapes], gpus)
-        owned = [
-            [(count, shape) for count, shape in zip(hand, shapes, strict=True)] for hand in zip(*hands, strict=True)
-        ]
+        owned = [list(zip(hand, shapes, strict=True)) for hand in zip(*hands, strict=True)]
         work += max(sum(count * operations(shape) for count, shape in own) for own in owned)
         elements = max(sum(count * math.prod(shape) for count, shape in own) for own in owned)
         traffic += 2 * 4 * elements * (gpus - 1) / gpus  # there and back, in fp32
@@ -54,8 +52,8 @@ def main():
         step = products + link + PASSES * sum(map(math.prod, MATRICES)) / gpus / MEMORY
         rest = 6 * PARAMETERS * TOKENS / gpus / TRAINING
         print(
-            f"| {gpus} | {work / 1e12:.1f} TFLOP, {1e3 * products:.0f} ms | {traffic / 1e9:.2f} GB, {1e3 * link:.0f} ms "
-            f"| {1e3 * step:.0f} ms | {rest:.3g} s | {step / (step + rest):.1%} |"
+            f"| {gpus} | {work / 1e12:.1f} TFLOP, {1e3 * products:.0f} ms | {traffic / 1e9:.2f} GB, "
+            f"{1e3 * link:.0f} ms | {1e3 * step:.0f} ms | {rest:.3g} s | {step / (step + rest):.1%} |"
         )
 
 

@@ -13,6 +13,7 @@ import torch
 import fusedstep as fs
 from fusedstep.cli import main
 from fusedstep.cli.bench import SUITES, command, gpt2, instructions, libraries, machine, ours, text, timing, torch_peers
+from fusedstep.cli.bench.plain_soap import PERIOD, PlainSOAP
 from fusedstep.cli.bench.results import Case, Figure, Results, Section, at_least, at_most, median, speed_up
 from fusedstep.cli.bench.roof import FoldingRoof, Roof
 from fusedstep.cli.bench.suites import core, formats, memory, muon, originals, rules, small, startup  # noqa: F401
@@ -244,6 +245,17 @@ def test_the_peers_of_muon_reach_our_weights(peer):
     own = ours.enter(loads[0], fs.Muon)
     expected = stepped(own, own.optimizer.param_groups[0]["params"])
     torch.testing.assert_close(stepped(peer(loads[1]), made), expected, rtol=0, atol=1e-6)
+
+
+def test_the_peer_of_soap_reaches_our_weights():
+    ours, theirs = ([torch.ones(shape, dtype=torch.float64) for shape in [(5, 5), (7,)]] for _ in range(2))
+    optimizers = fs.SOAP(ours), PlainSOAP(theirs)
+    for _ in range(PERIOD + 3):
+        for own, other in zip(ours, theirs, strict=True):
+            own.grad = other.grad = torch.randn_like(own)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-10)
 
 
 def test_the_newer_rules_are_raced():

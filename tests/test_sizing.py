@@ -74,6 +74,8 @@ def stack(width=512):
         ("adafactor", torch.float32, 1, 512),
         ("muon", torch.float32, 1, 1024),
         ("muon", torch.float32, 1, 256),
+        ("muon,normuon=true", torch.float32, 1, 512),
+        ("soap,precondition_frequency=1", torch.float32, 1, 256),
     ],
 )
 def test_the_total_is_the_peak_of_training(spec, dtype, accumulate, width):
@@ -99,6 +101,8 @@ def test_sharding_and_offloading():
     sizes = fs.estimate(model, offload=True, ranks=4, accumulate=2)
     assert sizes == fs.Estimate(3 * shard, 3 * (shard + whole), 3 * (2 * shard + 8), 4 * whole, 6 * shard)
     assert sizes.total == 6 * shard + 7 * whole + 24
+    assert fs.estimate(model, ranks=4, accumulate=2, shard_sums=True).gradients == 6 * shard
+    assert fs.estimate(model, ranks=4, sum_format="bf16").gradients == 3 * (shard + whole // 2)
     assert fs.estimate(model, offload=True, device="cpu").offloaded == 0
 
 

@@ -21,7 +21,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 from twin import MUON, RULES, SOAP, class_of
-from world import assert_same_everywhere, on_ranks
+from world import assert_same_everywhere, device, on_ranks, whole
 
 from fusedstep.engine import buckets
 
@@ -101,8 +101,8 @@ class Run:
 
     def placed(self, k, x):
         if x is None or self.placements[k] is None:
-            return x if x is None else x.clone()
-        return distribute_tensor(x.clone(), self.mesh, self.placements[k], src_data_rank=None)
+            return x if x is None else x.to(device(), copy=True)
+        return distribute_tensor(x.to(device(), copy=True), self.mesh, self.placements[k], src_data_rank=None)
 
     def step(self, gradients):
         for k, (param, gradient) in enumerate(zip(self.model, gradients, strict=True)):
@@ -111,7 +111,7 @@ class Run:
         self.optimizer.zero_grad()
 
     def weights(self):
-        return [(p.full_tensor() if isinstance(p, DTensor) else p).detach() for p in self.model]
+        return list(map(whole, self.model))
 
     def check(self, oracle):
         found = self.weights()
@@ -189,21 +189,21 @@ def load_and_go_on(case, meshes, folder):
 
 def run_phase(phase, seeds, folder):
     warnings.filterwarnings("ignore", "the step found no gradients")
-    meshes = {shape: init_device_mesh("cpu", shape) for shape in dict.fromkeys(MESHES[dist.get_world_size()])}
+    meshes = {shape: init_device_mesh(device(), shape) for shape in dict.fromkeys(MESHES[dist.get_world_size()])}
     for case in map(Case, seeds):
-        buckets._CPU_BUCKET = case.bucket
+        buckets._CPU_BUCKET = buckets._DEVICE_BUCKET = case.bucket
         try:
             (load_and_go_on if phase else train_and_save)(case, meshes, Path(folder, str(case.seed)))
         except BaseException as error:
             raise AssertionError(f"phase {phase} of {case}") from error
 
 
-def search(seeds):
+def search(seeds, seconds_a_case=10):
     with tempfile.TemporaryDirectory() as folder:
         for phase in (0, 1):
             for size in MESHES:
                 if own := [seed for seed in seeds if math.prod(Case(seed).meshes[phase]) == size]:
-                    on_ranks(size, run_phase, phase, own, folder, patience=60 + 10 * len(own))
+                    on_ranks(size, run_phase, phase, own, folder, patience=60 + seconds_a_case * len(own))
 
 
 def test_any_rule_on_any_mesh_resumes_on_another():

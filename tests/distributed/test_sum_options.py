@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from twin import through_a_file
-from world import Reference, adamw, assert_same_everywhere, batch, loss_of, network, on_ranks, shard, whole
+from world import Reference, adamw, assert_same_everywhere, batch, device, loss_of, network, on_ranks, shard, whole
 
 import fusedstep as fs
 from fusedstep.parallel import fsdp
@@ -62,7 +62,8 @@ def narrow_sums():
         assert_same_everywhere(flat(model))
 
         x, y = map(torch.cat, zip(*(batch(index, rank) for index in range(3) for rank in RANKS), strict=True))
-        gradient = torch.cat([g.flatten() for g in torch.autograd.grad(loss_of(exact, x, y), exact.parameters())])
+        gradients = torch.autograd.grad(loss_of(exact, x, y), exact.parameters())
+        gradient = torch.cat([g.flatten().cpu() for g in gradients])
         assert 0 < (before - flat(model) - gradient).norm() / gradient.norm() < error
 
 
@@ -151,7 +152,7 @@ def overlap():
     forwards, backwards, shared = range(12), range(11, -1, -1), [0, 1, 2, 11, 3, 11]
     cases = [(forwards, False, 0, {}), (backwards, False, 1, {"sum_format": "fp32"}), (shared, True, None, {})]
     for order, is_reentrant, first_overlap, options in cases:
-        tower = Tower(order, is_reentrant)
+        tower = Tower(order, is_reentrant).to(device())
         reference, model = Reference(copy.deepcopy(tower)), DistributedDataParallel(tower, bucket_cap_mb=5e-5)
         model.register_comm_hook(tower.events, hook)
         stepper = fs.Stepper(adamw(model.parameters()), accumulate=2, model=model, **options)

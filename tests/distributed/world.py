@@ -2,11 +2,13 @@
 
 import gc
 import multiprocessing
+import os
 import tempfile
 import time
 import warnings
 from datetime import timedelta
 
+import simulator
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -18,12 +20,29 @@ multiprocessing.set_forkserver_preload(
 )
 
 
-def _main(rank, size, store, function, args):
+def device():
+    """Where this test's ranks keep their tensors. test_on_gpus.py changes it."""
+    return os.environ.get("RANKS_ON", "cpu")
+
+
+def _take_a_gpu(rank, size, is_simulated):
+    """Returns the backend. NCCL refuses two ranks on one GPU, and a mesh would add it to a plain "gloo"."""
+    if is_simulated:
+        simulator.install()
+    os.environ["RANKS_ON"] = "cuda"
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    return "cpu:gloo,cuda:gloo" if is_simulated or size > torch.cuda.device_count() else "nccl"
+
+
+def _main(rank, size, store, on_gpus, is_simulated, function, args):
     gc.freeze()  # or each collection would go through all that has been imported
     torch.set_num_threads(1)
     warnings.filterwarnings("error", module="fusedstep")
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), size, rank)
+    backend = _take_a_gpu(rank, size, is_simulated) if on_gpus else "gloo"
+    dist.init_process_group(backend, f"file://{store}", timedelta(seconds=60), size, rank)
     function(*args)
+    if is_simulated:
+        simulator.finish()
     dist.barrier()
     dist.destroy_process_group()
 
@@ -44,7 +63,8 @@ def wait(ranks, patience=240):
 
 def on_ranks(size, function, *args, patience=240):
     with tempfile.TemporaryDirectory() as directory:
-        wait(start(size, _main, size, f"{directory}/store", function, args), patience)
+        where = f"{directory}/store", device() == "cuda", simulator.is_installed()
+        wait(start(size, _main, size, *where, function, args), patience)
 
 
 def run_all(*functions):
@@ -56,9 +76,8 @@ def run_all(*functions):
 def network(dtype=torch.float32, width=7):
     """Its shards are uneven, and the last layer's are empty on every rank but the first."""
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(5, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1)).to(
-        dtype
-    )
+    layers = nn.Linear(5, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1)
+    return nn.Sequential(*layers).to(device(), dtype)
 
 
 def batch(index, rank, size=None):
@@ -68,7 +87,8 @@ def batch(index, rank, size=None):
 
 
 def loss_of(model, x, y):
-    return (model(x.to(next(model.parameters()).dtype)) - y).square().mean()
+    first = next(model.parameters())
+    return (model(x.to(first.device, first.dtype)) - y.to(first.device)).square().mean()
 
 
 def adamw(params, **keywords):
@@ -79,7 +99,7 @@ class Reference:
     """One process in float64, with torch's own clipping and AdamW."""
 
     def __init__(self, model=None):
-        self.model = (model or network()).double()
+        self.model = (model or network()).cpu().double()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.01, eps=1e-3)
 
     def step(self, batches):
@@ -99,7 +119,7 @@ class Reference:
 
 
 def whole(tensor):
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
 
 
 def assert_same_everywhere(value):
@@ -112,7 +132,7 @@ def shard(model, mesh=None, **keywords):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = mesh or init_device_mesh(device(), (dist.get_world_size(),))
     for layer in model[:-1]:
         if isinstance(layer, nn.Linear):
             fully_shard(layer, mesh=mesh, **keywords)

@@ -87,9 +87,9 @@ class Check:
     def python(self, code, *arguments):
         return [sys.executable, "-c", "import simulator; simulator.install()\n" * self._simulated + code, *arguments]
 
-    def tests(self, name, selection, wrapper=(), environment=None, marks="gpu"):
-        marks += " and not slow" * self._simulated  # some of which would take hours there
-        results = self._scratch / f"{name.replace('/', ' ')}.xml"
+    def tests(self, name, selection, wrapper=(), environment=None):
+        marks = "gpu" + " and not slow" * self._simulated  # some of which would take hours there
+        results = self._scratch / f"{name}.xml"
         options = ["-v", "--tb=short", "-m", marks, "-p", "no:cacheprovider", f"--junitxml={results}"]
         options += ["-W", "error:fusedstep uses the slower", *["-p", "simulator.plugin"] * self._simulated]
         command = [*wrapper, sys.executable, "-m", "pytest", *options, *selection]
@@ -144,11 +144,7 @@ def all_tests(check):
     ids = [line.removeprefix("tests/") for line in lines if re.match(r"tests/\S+\.py::", line)]
     check.say("\n".join([f"{len(ids)} GPU tests.", *(x for x in lines if x.startswith(("SKIPPED", "ERROR"))), ""]))
     count = max(min(len(os.sched_getaffinity(0)), len(ids)), 1)
-    parts = [check.tests(f"tests, part {k + 1} of {count}", ids[k::count] or ["gpu"]) for k in range(count)]
-    for file in sorted((TESTS / "distributed").glob("test_*.py")):
-        name = file.relative_to(TESTS).as_posix()
-        parts.append(check.tests(name, [name], marks="not slow", environment={"RANKS_ON": "cuda"}))
-    return parts
+    return [check.tests(f"tests, part {k + 1} of {count}", ids[k::count] or ["gpu"]) for k in range(count)]
 
 
 def main(arguments=None):

@@ -38,5 +38,11 @@ def test_the_rest_on_the_oldest_architecture():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2])
+def test_several_ranks(devices):
+    run(["distributed/test_on_gpus.py"], "-m", "gpu", architecture=86, devices=devices, timeout=3600)
+
+
+@pytest.mark.slow
 def test_offloading_under_trainers():
     run(["ecosystem/test_sums_under_trainers.py"], "-m", "gpu", architecture=86)

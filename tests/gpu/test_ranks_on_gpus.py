@@ -103,13 +103,17 @@ def choose_one_device():
             assert ranks.device_for(group, preferred) == agreed
 
 
-def main(rank, store):
-    simulator.install()
-    join(store, rank, 2)
+def train_in_every_way():
     for kind in ("ddp", "fsdp"):
         for accumulate in (1, 2):
             train(kind, accumulate)
     offload_under_fsdp()
+
+
+def main(rank, store):
+    simulator.install()
+    join(store, rank, 2)
+    train_in_every_way()
     choose_one_device()
     simulator.finish()
     dist.barrier()

@@ -46,26 +46,26 @@ def member(index: int, param: torch.Tensor, rule: Rule, rounds: list[Round]) -> 
     return None
 
 
-def _calls(rounds: list[Round]) -> list[MatrixCall]:
+def calls_of(rounds: list[Round]) -> list[MatrixCall]:
     return [call for each in rounds if each.matrices for call in each.matrices.calls]
 
 
 def _dtype_of_calls(rounds: list[Round]) -> torch.dtype | None:
     """Of the elements that the first matrix function is given, if any."""
-    names = (port.at for call in _calls(rounds) for port in call.arguments if port.kind == "elements")
+    names = (port.at for call in calls_of(rounds) for port in call.arguments if port.kind == "elements")
     return scratch_of(rounds).get(next(names, ""))
 
 
 def waits(rounds: list[Round]) -> bool:
     """Whether the host must know which tensors are updated, as their own numbers or moments enter a call."""
-    kinds = {port.kind for call in _calls(rounds) for port in (*call.arguments, *call.results)}
-    is_periodic = any(call.when for call in _calls(rounds))
+    kinds = {port.kind for call in calls_of(rounds) for port in (*call.arguments, *call.results)}
+    is_periodic = any(call.when for call in calls_of(rounds))
     return is_periodic or bool(kinds & {"scalar", "shaped"}) or any(r.matrices and r.matrices.shaped for r in rounds)
 
 
 def may_raise(rounds: list[Round]) -> bool:
     """Our own functions say that they fail only for want of memory, which a step reserves for them."""
-    return waits(rounds) or not all(getattr(call.function, "never_raises", False) for call in _calls(rounds))
+    return waits(rounds) or not all(getattr(call.function, "never_raises", False) for call in calls_of(rounds))
 
 
 class Bucket:
@@ -75,7 +75,7 @@ class Bucket:
 
     def __init__(self, members: list[MatrixTensor], twins: dist.ProcessGroup | None, copies: Copies | None) -> None:
         self.rounds = members[0].rounds
-        self.calls = _calls(self.rounds)
+        self.calls = calls_of(self.rounds)
         self.waits = waits(self.rounds)
         self.may_raise = may_raise(self.rounds)
         self.device = members[0].look.device
@@ -134,7 +134,7 @@ def sort(
     buckets = []
     for (*_, batch_dims, is_copied), same in kinds.items():  # type: ignore[misc]
         placed, own_copies = Placement.of(same[0].param), copies if is_copied else None
-        has_calls = bool(_calls(same[0].rounds))
+        has_calls = bool(calls_of(same[0].rounds))
         twins = (own_copies.group if own_copies else placed.copies) if has_twins and has_calls else None
         # A larger bucket gives every rank work. Each twin must also hold all of it.
         sharing = 1 if twins is None or saves_memory else min(twins.size(), _MOST_TWINS)

@@ -59,6 +59,7 @@ def estimate(
     accumulate: int = 1,
     sum_format: str | None = None,
     offload_sums: bool = False,
+    shard_sums: bool = False,
     **keywords: Any,
 ) -> Estimate:
     """The bytes that training `model` with `from_spec(model, spec, **keywords)` takes. It allocates no weight or state.
@@ -72,6 +73,7 @@ def estimate(
         accumulate: The argument of a Stepper, which keeps fp32 sums above 1. A loop that sums in `.grad` needs none.
         sum_format: The format of the sums of gradients, as in a Stepper. The spec can set it too.
         offload_sums: Whether those sums live in host memory. The spec can set it too.
+        shard_sums: Whether each of the `ranks` keeps only its shard of the sums, as in a Stepper.
 
     Example:
         >>> import torch
@@ -93,23 +95,22 @@ def estimate(
     optimizer = from_spec(model, spec, **keywords)
     sums = take_sums({"sum_format": sum_format, "offload_sums": offload_sums}) or engine_of(optimizer).sums_asked_for
     sum_format = sums.get("sum_format", "fp32") if sums else None
-    if sums and ranks > 1:
-        raise ValueError("sum_format or offload_sums does not work with FSDP2")
+    shard_sums = checks.flag("shard_sums", shard_sums)
 
     gradients = summed = state = offloaded = 0
     trained = []
     for param, options, averages in _trained(optimizer):
         shape = shapes[param]
         gradients += _shard(shape, shape.nbytes, ranks)
-        if accumulate > 1 or sum_format:  # under FSDP2 a window is reduced once, so its sums are not sharded
-            summed += _sum(shape, sum_format or "fp32")
+        if accumulate > 1 or sum_format:
+            summed += _shard(shape, _sum(shape, sum_format or "fp32"), ranks if shard_sums else 1)
         arrays, numbers = _state(shape, Layout.of(shape, options, averages, False, {}))
         state += _shard(shape, arrays, ranks) + numbers
         if options.offload and not is_on_cpu:
             offloaded += _shard(shape, arrays, ranks)
         trained.append((shape, options))
 
-    if sum_format:  # a bucket is folded once it has passed its limit
+    if sum_format and (shard_sums or ranks == 1):  # a bucket is folded once it has passed its limit
         gradients = min(gradients, bucket_bytes(gradients) + max((shape.nbytes for shape, _ in trained), default=0))
     if "offload_sums" in sums and not is_on_cpu:
         offloaded += summed

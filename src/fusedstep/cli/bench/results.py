@@ -121,9 +121,9 @@ class Results:
     @classmethod
     def from_json(cls, tree: dict[str, Any]) -> Results:
         sections = [Section(**each | {"figures": [*map(_figure, each["figures"])]}) for each in tree["sections"]]
-        return cls(**tree | {"sections": sections})
+        return dataclasses.replace(cls(**tree), sections=sections)
 
 
 def _figure(leaf: dict[str, Any]) -> Figure:
     target = leaf.get("target") and Target(**leaf["target"])
-    return Figure(**{key: value for key, value in leaf.items() if key != "met"} | {"target": target})
+    return Figure(**{key: value for key, value in leaf.items() if key not in ("met", "target")}, target=target)

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Generator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -30,15 +30,17 @@ def _dot_norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
 NORMS: tuple[Norm, ...] = (_foreach_norm, _dot_norm)
 
 
-def clip_and_step(params: Sequence[torch.Tensor], *optimizers: torch.optim.Optimizer | BatchedMuon) -> None:
+class Steps(Protocol):
+    def step(self) -> object: ...
+
+
+def clip_and_step(params: Sequence[torch.Tensor], *optimizers: Steps) -> None:
     torch.nn.utils.clip_grad_norm_(params, LIMIT)
     for optimizer in optimizers:
         optimizer.step()
 
 
-def plain(
-    name: str, load: Workload, make: Callable[[list[torch.Tensor]], torch.optim.Optimizer | BatchedMuon]
-) -> Contender:
+def plain(name: str, load: Workload, make: Callable[[list[torch.Tensor]], Steps]) -> Contender:
     """`clip_grad_norm_`, then any optimizer."""
     params = load.weights()
     return Contender(name, lambda: load.feed(params), functools.partial(clip_and_step, params, make(params)))

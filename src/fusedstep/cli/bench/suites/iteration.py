@@ -40,8 +40,8 @@ def _measure(setup: Setup, dtype: torch.dtype, batch: int, with_muon: bool = Fal
     hidden = [k for k, param in enumerate(params) if with_muon and k >= 2 and param.dim() == 2]
     own: fusedstep.Optimizer
     if with_muon:
-        rest = {"params": [param for k, param in enumerate(params) if k not in hidden], "use_muon": False}
-        own = fusedstep.Muon([{"params": [params[k] for k in hidden]}, rest], lr=1e-5, clip=LIMIT)
+        own = fusedstep.Muon([params[k] for k in hidden], lr=1e-5, clip=LIMIT)
+        own.add_param_group({"params": [x for k, x in enumerate(params) if k not in hidden], "use_muon": False})
     else:
         own = fusedstep.AdamW(params, lr=1e-5, clip=LIMIT)
 

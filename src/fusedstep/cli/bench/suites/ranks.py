@@ -51,9 +51,8 @@ def _sharded_muon(name: str, shapes: Shapes, setup: Setup) -> ours.Ours:
 
 def _muon(setup: Setup) -> Findings:
     load = Workload(_two_layers(setup), torch.float32, setup)
-    alone = (
-        Contender("an idle rank", lambda: None, lambda: None) if dist.get_rank() else ours.enter(load, fusedstep.Muon)
-    )
+    idle = Contender("an idle rank", lambda: None, lambda: None)
+    alone = idle if dist.get_rank() else ours.enter(load, fusedstep.Muon)
     model = nn.ModuleList(nn.Linear(columns, rows, bias=False) for rows, columns in load.shapes)
     ddp, params = DistributedDataParallel(model), list(model.parameters())
     optimizer = fusedstep.Muon.for_model(ddp, clip=LIMIT, overrides={"*": "muon"})

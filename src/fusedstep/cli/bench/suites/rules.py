@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -17,7 +18,7 @@ from fusedstep.cli.bench.workload import LIMIT, Setup, Workload, elements
 
 TITLE = "each rule with clipping, in fp32, on GPT-2 unless the case names other shapes"
 
-RULES: dict[str, dict[str, float]] = {
+RULES: dict[str, dict[str, Any]] = {
     "Adam": {},
     "AdamW": {},
     "SGD": {"momentum": 0.9},
