@@ -306,8 +306,8 @@ def test_check_passes_a_sound_rule_and_catches_one_that_needs_float64():
 
 
 def test_our_own_rules_import_nothing_of_the_compiler():
+    """But Muon has a second form for GPUs, whose scratch is in fp16."""
     for path in set(Path(rules.__file__).parent.glob("*.py")) - {Path(rules.__file__)}:
-        modules = [
-            node.module for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.ImportFrom)
-        ]
-        assert not any(module.startswith("fusedstep.compiler") for module in modules), path
+        imports = (node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.ImportFrom))
+        names = {alias.name for node in imports if node.module.startswith("fusedstep.compiler") for alias in node.names}
+        assert names == ({"DeviceRule", "MOST_IN_HALF", "matrix_in_half"} if path.name == "muon.py" else set()), path

@@ -211,7 +211,8 @@ def test_an_error_offers_only_keys_that_a_string_can_set(name):
     defaults = fs.from_spec(layers(), f"{name},lr=1").defaults
     pairs = {key for key, value in defaults.items() if isinstance(value, tuple)} - {"ns_coefficients"}
     assert offered.isdisjoint({*pairs, "betas", "adamw", "overrides", "ema_buffers", "norm_group"})
-    assert {"lr", "state_format", "spike_guard.sigmas"} <= offered and ("adamw.lr" in offered) == (name == "Muon")
+    assert {"lr", "state_format", "spike_guard.sigmas"} <= offered
+    assert ("adamw.lr" in offered) == (name in ("Muon", "SOAP"))
 
 
 def test_the_spec_must_be_a_string():

@@ -24,6 +24,7 @@ from world import assert_same_everywhere, batch, loss_of, network, on_ranks, run
 import fusedstep as fs
 from fusedstep.engine import buckets
 from fusedstep.optimizer import engine_of
+from fusedstep.parallel import owners
 from fusedstep.rules.newton_schulz import NewtonSchulz
 
 SHAPES = [(7, 12), (7, 12), (1, 5), (9, 4), (3, 4, 6), (4, 3, 5)]
@@ -39,7 +40,7 @@ CASES = [
 
 def counting_matrices():
     seen, call = [], NewtonSchulz.__call__
-    NewtonSchulz.__call__ = lambda self, x: (seen.append(len(x) * (x.shape[1] <= x.shape[2])), call(self, x))[1]
+    NewtonSchulz.__call__ = lambda self, x: (seen.append(len(x)), call(self, x))[1]
     return seen
 
 
@@ -65,8 +66,9 @@ def uneven_shards():
                 q.grad = None if p.grad is None else place(p.grad)
             one.step()
             seen.clear()
-            with Collectives() as collectives:
+            with Collectives() as collectives, mock.patch.object(owners, "deal", wraps=owners.deal) as deal:
                 many.step()
+        assert not deal.called  # a steady step does not deal the matrices again
         if options == {"lr": 0.05}:  # the norm, there and back, and the statistics
             assert (collectives.count, over_ranks(sum(seen))) == (4, len(SHAPES))
         if name == "AdamWScheduleFree":

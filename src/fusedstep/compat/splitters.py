@@ -34,7 +34,7 @@ def group_of_calling_zero() -> Any:
 
 
 class GroupHistory:
-    """What an optimizer's parameter groups were when they were added, and which of them it stepped last.
+    """What an optimizer's parameter groups were when they were added, and which of them it left out last.
 
     All by `id`.
     """
@@ -42,10 +42,11 @@ class GroupHistory:
     def __init__(self) -> None:
         self._tensors: dict[int, set[int]] = {}  # of the groups that did not begin as one vector
         self._added: set[int] = set()
-        self._last: set[int] = set()
+        self._left_out: set[int] = set()  # of the last step, though they had been added
 
     def add(self, group: dict[str, Any]) -> None:
         self._added.add(id(group))
+        self._left_out.discard(id(group))
         self._tensors.pop(id(group), None)
         if group["params"] and not _is_one_vector(group["params"]):
             self._tensors[id(group)] = {*map(id, group["params"])}
@@ -59,7 +60,7 @@ class GroupHistory:
             and id(group["params"][0]) not in self._tensors[id(group)]
             for group in groups
         )
-        takes_turns = bool(stepped and self._last) and stepped.isdisjoint(self._last)
+        takes_turns = bool(stepped) and stepped <= self._left_out
         if is_flat and (spans_tensors or takes_turns or stepped < self._tensors.keys()):
             raise ValueError(
                 "a wrapper such as DeepSpeed's ZeRO has put a flat shard in the place of a group's parameters, so "
@@ -70,7 +71,7 @@ class GroupHistory:
                 "a wrapper such as DeepSpeed's ZeRO steps one parameter group at a time, so "
                 f"{spans_groups} would be wrong. {_ADVICE}"
             )
-        self._last = stepped
+        self._left_out = self._added - stepped if stepped else set()
 
 
 def _is_one_vector(params: Sequence[torch.Tensor]) -> bool:

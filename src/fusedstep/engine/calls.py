@@ -16,10 +16,10 @@ from fusedstep.compiler.values import Value
 from fusedstep.engine.buckets import Bucket
 from fusedstep.engine.stacks import StackInStep, rows_of, write_rows
 from fusedstep.parallel import owners, shards, twins
-from fusedstep.parallel.owners import Route
+from fusedstep.parallel.owners import Trip
 
 
-class _Job(NamedTuple):
+class _StackCall(NamedTuple):
     """One call on one stack."""
 
     stack: StackInStep
@@ -31,9 +31,9 @@ class _Job(NamedTuple):
             self.stack.chosen if len(self.due) == len(self.stack.chosen) else [self.stack.chosen[k] for k in self.due]
         )
 
-    def route(self, port: Port) -> Route:
+    def trip(self, port: Port) -> Trip:
         stack = self.stack.stack
-        return Route(stack.for_calls(port.shape), stack.hands_of(self.members))
+        return Trip(stack.for_calls(port.shape), stack.hands_of(self.members))
 
 
 class CallsInStep:
@@ -54,8 +54,8 @@ class CallsInStep:
         results = self._transform(call, jobs, given)
         del given
         if travels:
-            routes = [job.route(port) for job in jobs for port in call.results]
-            back = owners.scatter([result for own in results for result in own], routes)
+            trips = [job.trip(port) for job in jobs for port in call.results]
+            back = owners.scatter([result for own in results for result in own], trips)
             del results
             results = _in_rows((yield from _labelled("returning", back)), len(call.results))
         for job, own in zip(jobs, results, strict=True):
@@ -79,12 +79,12 @@ class CallsInStep:
         for each, key, new in staged:
             internals.copy_all(shards.all_local(each.moments(key)), new.unbind())
 
-    def _job(self, call: MatrixCall, each: StackInStep) -> _Job:
+    def _job(self, call: MatrixCall, each: StackInStep) -> _StackCall:
         if call.when is None:
-            return _Job(each, range(len(each.chosen)))
-        return _Job(each, [k for k, flag in enumerate(each.column(call.when).tolist()) if flag])
+            return _StackCall(each, range(len(each.chosen)))
+        return _StackCall(each, [k for k, flag in enumerate(each.column(call.when).tolist()) if flag])
 
-    def _argument(self, port: Port, job: _Job) -> Any:
+    def _argument(self, port: Port, job: _StackCall) -> Any:
         each = job.stack
         match port.kind:
             case "elements":
@@ -101,7 +101,7 @@ class CallsInStep:
             self._shaped[each, value] = torch.stack(shards.all_local(each.moments(value.detail[0])))
         return self._shaped[each, value]
 
-    def _keep(self, call: MatrixCall, port: Port, job: _Job, result: Tensor) -> None:
+    def _keep(self, call: MatrixCall, port: Port, job: _StackCall, result: Tensor) -> None:
         each = job.stack
         if port.kind == "elements":
             if port.at in each.stack.scratch:  # or no pass reads it
@@ -113,18 +113,18 @@ class CallsInStep:
         self._shaped[each, port.at] = result
 
     def _to_owners(
-        self, call: MatrixCall, jobs: Sequence[_Job], given: list[list[Any]]
+        self, call: MatrixCall, jobs: Sequence[_StackCall], given: list[list[Any]]
     ) -> Generator[None, None, list[list[Any]]]:
         places = [k for k, port in enumerate(call.arguments) if port.kind in ("elements", "shaped")]
-        routes = [job.route(call.arguments[k]) for job in jobs for k in places]
-        wholes = yield from owners.gather([own[k] for own in given for k in places], routes)
+        trips = [job.trip(call.arguments[k]) for job in jobs for k in places]
+        wholes = yield from owners.gather([own[k] for own in given for k in places], trips)
         for job, own, found in zip(jobs, given, _in_rows(wholes, len(places)), strict=True):
-            mine, by_place = job.route(call.arguments[0]).own, dict(zip(places, found, strict=True))
+            mine, by_place = job.trip(call.arguments[0]).own, dict(zip(places, found, strict=True))
             for k, port in enumerate(call.arguments):
                 own[k] = own[k][mine] if port.kind == "scalar" else by_place.get(k, own[k])
         return given
 
-    def _transform(self, call: MatrixCall, jobs: Sequence[_Job], given: list[list[Any]]) -> list[list[Tensor]]:
+    def _transform(self, call: MatrixCall, jobs: Sequence[_StackCall], given: list[list[Any]]) -> list[list[Tensor]]:
         """Ranks that have the same matrices take a share each. A product with shaped state is not worth its traffic."""
         bucket, group = self._bucket, self._bucket.twins
         is_tensor = [port.kind != "constant" for port in call.arguments]
@@ -146,7 +146,7 @@ class CallsInStep:
                 return _in_rows(shared, len(call.results))
         return [self._apply(call, job, own) for job, own in zip(jobs, given, strict=True)]
 
-    def _apply(self, call: MatrixCall, job: _Job, given: list[Any]) -> list[Tensor]:
+    def _apply(self, call: MatrixCall, job: _StackCall, given: list[Any]) -> list[Tensor]:
         """From stacks of whole tensors to such stacks."""
         stack, first = job.stack.stack, given[0]
         sides = [stack.sides(port.shape) for port in call.results]

@@ -138,7 +138,8 @@ class Engine:
         if devices.is_capturing():
             cuda_graphs.refuse("this step", cuda_graphs.WARM_UP)
         if planner is None or not is_served:
-            self._refuse_split_groups()
+            if mode.updates:
+                self._refuse_split_groups()
             planner = self.planner = Planner(self.store, self.groups, self.settings, mode, planner)
         for _ in range(2):  # first for new tensors, and then for those that have changed
             with modes.set_aside():

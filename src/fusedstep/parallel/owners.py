@@ -37,7 +37,7 @@ def deal(counts: Sequence[int], costs: Sequence[float], owners: int) -> list[lis
     return hands
 
 
-class Route(NamedTuple):
+class Trip(NamedTuple):
     """The way of one stack. All stacks that travel together are cut by the same ranks."""
 
     placement: Placement
@@ -59,48 +59,48 @@ class Route(NamedTuple):
         return shares
 
 
-def gather(parts: Sequence[Tensor], routes: Sequence[Route]) -> Generator[None, None, list[Tensor]]:
+def gather(parts: Sequence[Tensor], trips: Sequence[Trip]) -> Generator[None, None, list[Tensor]]:
     """Returns this rank's tensors, whole. It yields while traffic is in flight, and needs `parts` no more by then."""
-    cuts, own = routes[0].placement.cuts, routes[0].placement.own
+    cuts, own = trips[0].placement.cuts, trips[0].placement.own
     held = [[part] for part in parts]  # by stack, and by the rank that each part came from
     for stage, cut in enumerate(cuts):
-        sources, shares = _ranks(routes, stage), [route.shares(stage) for route in routes]
+        sources, shares = _ranks(trips, stage), [trip.shares(stage) for trip in trips]
         pieces = [part.split(counts) for own_parts, counts in zip(held, shares, strict=True) for part in own_parts]
         shapes = [
             [
-                (counts[cut.own], *route.placement.part_shape((*source, peer, *own[stage + 1 :])))
-                for route, counts in zip(routes, shares, strict=True)
+                (counts[cut.own], *trip.placement.part_shape((*source, peer, *own[stage + 1 :])))
+                for trip, counts in zip(trips, shares, strict=True)
                 for source in sources
             ]
             for peer in range(cut.size)
         ]
         got = yield from _exchange(list(zip(*pieces, strict=True)), shapes, cut.group)
-        places = [range(k * len(sources), (k + 1) * len(sources)) for k in range(len(routes))]
+        places = [range(k * len(sources), (k + 1) * len(sources)) for k in range(len(trips))]
         held = [[of_peer[place] for place in own_places for of_peer in got] for own_places in places]
     wholes, targets, blocks = [], [], []
-    for route, own_parts in zip(routes, held, strict=True):
-        wholes.append(own_parts[0].new_empty(len(own_parts[0]), *route.placement.shape))
-        for source, part in zip(_ranks(routes, len(cuts)), own_parts, strict=True):
-            for box in route.placement.boxes(source) if len(part) else ():
+    for trip, own_parts in zip(trips, held, strict=True):
+        wholes.append(own_parts[0].new_empty(len(own_parts[0]), *trip.placement.shape))
+        for source, part in zip(_ranks(trips, len(cuts)), own_parts, strict=True):
+            for box in trip.placement.boxes(source) if len(part) else ():
                 targets.append(wholes[-1][box.in_whole])
                 blocks.append(part[box.in_part])
     _copy(targets, blocks)
     return wholes
 
 
-def scatter(wholes: Sequence[Tensor], routes: Sequence[Route]) -> Generator[None, None, list[Tensor]]:
+def scatter(wholes: Sequence[Tensor], trips: Sequence[Trip]) -> Generator[None, None, list[Tensor]]:
     """The way back. Returns this rank's part of all tensors."""
-    cuts, own = routes[0].placement.cuts, routes[0].placement.own
-    everyone = _ranks(routes, len(cuts))
+    cuts, own = trips[0].placement.cuts, trips[0].placement.own
+    everyone = _ranks(trips, len(cuts))
     held = [
-        part_of(whole, route.placement, rank) for whole, route in zip(wholes, routes, strict=True) for rank in everyone
+        part_of(whole, trip.placement, rank) for whole, trip in zip(wholes, trips, strict=True) for rank in everyone
     ]
     for stage, cut in reversed(list(enumerate(cuts))):
-        targets, shares = _ranks(routes, stage), [route.shares(stage) for route in routes]
+        targets, shares = _ranks(trips, stage), [trip.shares(stage) for trip in trips]
         shapes = [
             [
-                (counts[peer], *route.placement.part_shape((*target, *own[stage:])))
-                for route, counts in zip(routes, shares, strict=True)
+                (counts[peer], *trip.placement.part_shape((*target, *own[stage:])))
+                for trip, counts in zip(trips, shares, strict=True)
                 for target in targets
             ]
             for peer in range(cut.size)
@@ -119,8 +119,8 @@ def part_of(wholes: Tensor, placement: Placement, rank: Coordinates) -> Tensor:
     return part
 
 
-def _ranks(routes: Sequence[Route], stages: int) -> list[Coordinates]:
-    return list(product(*(range(cut.size) for cut in routes[0].placement.cuts[:stages])))
+def _ranks(trips: Sequence[Trip], stages: int) -> list[Coordinates]:
+    return list(product(*(range(cut.size) for cut in trips[0].placement.cuts[:stages])))
 
 
 def _joined(pieces: Sequence[Tensor]) -> Tensor:

@@ -30,7 +30,8 @@ class _Tensor:
         self._bases: list[Tensor] = []
 
     def step(self, t: int) -> None:
-        assert (g := self._w.grad) is not None
+        g = self._w.grad
+        assert g is not None
         for factor, side in zip(self._factors, (g, g.t()), strict=False):
             factor.addmm_(side, side.T, beta=_BETA, alpha=1 - _BETA)
         if not t:
