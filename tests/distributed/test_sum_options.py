@@ -124,6 +124,7 @@ def updates_in_backward():
         assert stepper.optimize(loss_of(model, x, y), weight=0).reason == "no gradients"
         with pytest.warns(RuntimeWarning, match="skipped"):
             assert stepper.optimize(loss_of(model, x, y) * (math.inf if dist.get_rank() else 1)).reason == "nonfinite"
+            stepper.flush()  # on a GPU the warning comes a step late
         assert torch.equal(flat(model), before)
 
 
