@@ -106,10 +106,11 @@ def updates_in_backward():
         last = model[2].weight
         start = last.to_local().clone()
 
-        def look(_, given, last=last, freed=freed, start=start):
-            given[0].register_hook(lambda _: freed.append(last.grad is None and not last.to_local().equal(start)))
+        def look(_, last=last, freed=freed, start=start):
+            torch.get_device_module(device()).synchronize()  # the update runs on one of FSDP2's streams
+            freed.append(last.grad is None and not last.to_local().equal(start))
 
-        model[1].register_forward_pre_hook(look)
+        model[1].register_forward_pre_hook(lambda _, given, look=look: given[0].register_hook(look) and None)
         for index in range(3):
             report = feed(stepper, model, index)
             x, y = map(torch.cat, zip(*(batch(index, rank) for rank in RANKS), strict=True))
