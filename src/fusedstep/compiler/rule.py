@@ -42,7 +42,9 @@ class Moment:
         if isinstance(self.initial, str):
             starts = {"element": ("weight", "lr"), "tensor": ("lr",)}.get(self.per, ())
             if self.initial not in starts:
-                raise ValueError(f"the moment {self.key!r}, with per={self.per!r}, cannot start at {self.initial!r}")
+                what = "a shape" if self.shape else f"per={self.per!r}"
+                allowed = " or ".join(["a number", *map(repr, starts)])
+                raise ValueError(f"the moment {self.key!r}, with {what}, can start at {allowed}, not {self.initial!r}")
 
     def _take_shape(self) -> None:
         what, shape = f"`shape` of the moment {self.key!r}", self.shape

@@ -126,7 +126,7 @@ class _Reference:
     def check_the_rule(self) -> None:
         """For mistakes that need no kernel to show."""
         if not any(move.any() for move in self.moves):
-            raise self.failure("leaves the weights as they were")
+            raise self.failure("leaves the weights as they were. If it has a `when=`, see that it holds in these steps")
         if self.error(self._trial.reference().weights, 1e-6) > 1e-6:
             raise self.failure(
                 "gives other weights at each run, so ranks would drift apart and a resume would differ. A matrix "
