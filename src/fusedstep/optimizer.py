@@ -316,6 +316,7 @@ class Optimizer(torch.optim.Optimizer):
             hook(self)
         with self._engine.lock, modes.set_aside():
             saved = checkpoint.save(_as_owner(self))
+        set_state_dict.trim_template(saved, self.param_groups)
         for hook in after:
             saved = result if (result := hook(self, saved)) is not None else saved
         return saved

@@ -207,7 +207,7 @@ def search(seeds, seconds_a_case=10):
 
 
 def test_any_rule_on_any_mesh_resumes_on_another():
-    search(range(14))
+    search([*range(14), 1060])  # the last has scales of another shape than its template's, in a broadcast
 
 
 @pytest.mark.slow

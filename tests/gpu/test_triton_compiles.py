@@ -9,7 +9,7 @@ slow = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    "target", ["sm_75", pytest.param("sm_80", marks=slow), "sm_86", pytest.param("sm_90", marks=slow), "gfx942"]
+    "target", ["sm_75", *(pytest.param(name, marks=slow) for name in ("sm_80", "sm_86", "sm_90")), "gfx942"]
 )
 def test_every_rule_and_format_compiles_to_vector_code_without_spills_atomics_or_needless_fp64(target):
     kernels = build_kernels.describe_all(target)

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from fusedstep.parallel import shards
 from fusedstep.state import by_name
+from fusedstep.state.convert import SCALES
 from fusedstep.state.names import unwrapped
 from fusedstep.util import devices
 
@@ -45,16 +46,33 @@ def original(given: Any, live: Sequence[Mapping[str, Any]], may_regroup: bool) -
     return by_name.numbered(saved, model, live, may_regroup)
 
 
-def _callers_scope(given: Any) -> Mapping[str, Any] | None:
-    if not isinstance(given, Mapping) or not by_name.is_named(given):
-        return None
+def trim_template(saved: dict[str, Any], live: Sequence[Mapping[str, Any]]) -> None:
+    """If this state dict is the template of a broadcast, it loses its scales, whose shape depends on the placement.
+
+    torch would fail to copy saved ones of another shape into them, and not on every rank. `original` sends them.
+    """
+    scope = _loaders_scope()
+    if scope is None or not scope["info"].broadcast_from_rank0 or scope["optim"].param_groups is not live:
+        return
+    for group, packed in zip(live, saved["param_groups"], strict=True):
+        for param, index in zip(group["params"], packed["params"], strict=True):
+            if (entry := saved["state"].get(index)) and shards.is_distributed(param):
+                saved["state"][index] = {key: x for key, x in entry.items() if not str(key).endswith(SCALES)}
+
+
+def _loaders_scope() -> Mapping[str, Any] | None:
     frame = inspect.currentframe()
     while frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) != _CALLER:
         frame = frame.f_back
-    if frame is None or not {"model", "info", "state_dict", "optim_state_dict"} <= frame.f_locals.keys():
+    names = {"model", "optim", "info", "state_dict", "optim_state_dict"}
+    return frame.f_locals if frame is not None and names <= frame.f_locals.keys() else None
+
+
+def _callers_scope(given: Any) -> Mapping[str, Any] | None:
+    if not isinstance(given, Mapping) or not by_name.is_named(given) or (scope := _loaders_scope()) is None:
         return None
     # A wrapper in between may have made a state dict of its own.
-    return frame.f_locals if frame.f_locals["optim_state_dict"].get("state") is given["state"] else None
+    return scope if scope["optim_state_dict"].get("state") is given["state"] else None
 
 
 def _outline(
