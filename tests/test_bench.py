@@ -227,7 +227,8 @@ def test_other_libraries_are_timed_or_explained():
 def test_the_targets():
     assert [bound for _, bound in judged("core")] == [1, 0.93, 2.1, 0.9]
     assert [bound for _, bound in judged("small")] == [4, 2, 1.3, 5, 4, 2, 0.5, 2]
-    assert [bound for _, bound in judged("rules")] == [1.25] * 4 + [3] * 8 + [1, 1, 4, 10]
+    assert [bound for _, bound in judged("rules")] == [1.25] * 4 + [3] * 8 + [4, 10]
+    assert [bound for _, bound in judged("matrices")] == [1, 1, 1.5]
     assert [bound for _, bound in judged("formats")] == [2.1, 12, 52, 2.0, 8, 66, 5.3, 3.3, 1.6, 4.3, 85]
 
 

@@ -34,7 +34,7 @@ def main(folder):
 
 
 def test_torchtitans_llama_resumes_on_another_mesh_and_matches_one_process(tmp_path):
-    path = os.pathsep.join([str(EXAMPLES), str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([*map(str, (EXAMPLES, *Path(__file__).parents[:2])), os.environ.get("PYTHONPATH", "")])
     command = [sys.executable, __file__, tmp_path]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]

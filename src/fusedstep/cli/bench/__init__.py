@@ -13,13 +13,14 @@ SUITES = {
         "rules",
         "originals",
         "muon",
+        "matrices",
         "formats",
         "memory",
         "startup",
         "fsdp",
         "ranks",
     ),
-    "cuda": ("gpu", "small", "iteration", "rules", "muon", "formats"),
+    "cuda": ("gpu", "small", "iteration", "rules", "muon", "matrices", "formats"),
 }
 """What runs on each device, in order. Each is a module in `suites`."""
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -13,13 +12,11 @@ import torch
 
 import fusedstep
 from fusedstep.cli.bench import ours, timing, torch_peers
-from fusedstep.cli.bench.plain_soap import PERIOD, PlainSOAP
 from fusedstep.cli.bench.results import Case, Findings
 from fusedstep.cli.bench.timing import Contender
 from fusedstep.cli.bench.workload import LIMIT, Setup, Workload, elements
-from fusedstep.cli.demo.recipe import Recipe
 
-TITLE = "rules from outside torch, with clipping, in fp32, on GPT-2 unless the case names another model"
+TITLE = "rules from outside torch, with clipping, on GPT-2 in fp32"
 
 # Our class, the original's module and class, and the options of both.
 ORIGINALS: list[tuple[str, str, str, dict[str, Any]]] = [
@@ -41,7 +38,6 @@ def cases(setup: Setup) -> Iterator[Case]:
             partial(_race, setup, name, module, theirs, options),
         )
     yield Case("AdEMAMix", 44 * n, partial(_ademamix, setup))
-    yield Case(f"SOAP, {PERIOD} steps on the demo's model", 2**28, partial(_soap, setup))
 
 
 def _race(setup: Setup, name: str, module: str, theirs: str, options: dict[str, Any]) -> Findings:
@@ -86,18 +82,3 @@ def _ademamix(setup: Setup) -> Findings:
 
     peer = Contender("a loop of torch operations", lambda: load.feed(params), step)
     yield from ours.against(ours.enter(load, fusedstep.AdEMAMix), {peer: 3}, load)
-
-
-def _soap(setup: Setup) -> Findings:
-    """The original is no package either. Both sides take every tensor, and each timing has one refresh."""
-    load = Workload([tuple(param.shape) for param in Recipe().model().parameters()], torch.float32, setup)
-    own, peer = ours.enter(load, fusedstep.SOAP), torch_peers.plain("a loop of torch operations", load, PlainSOAP)
-
-    def for_a_period(step: Callable[[], object]) -> Callable[[], object]:
-        return lambda: [step() for _ in range(PERIOD)]
-
-    own, peer = (
-        dataclasses.replace(own, step=for_a_period(own.step)),
-        dataclasses.replace(peer, step=for_a_period(peer.step)),
-    )
-    yield from ours.against(own, {peer: 1.5}, load)

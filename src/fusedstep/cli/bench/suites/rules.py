@@ -10,13 +10,12 @@ import torch
 
 import fusedstep
 from fusedstep.cli.bench import ours, timing, torch_peers
-from fusedstep.cli.bench.gpt2 import Shapes
 from fusedstep.cli.bench.results import Case, Figure, Findings, at_most
 from fusedstep.cli.bench.timing import Contender
 from fusedstep.cli.bench.torch_peers import Torch
 from fusedstep.cli.bench.workload import LIMIT, Setup, Workload, elements
 
-TITLE = "each rule with clipping, in fp32, on GPT-2 unless the case names other shapes"
+TITLE = "each rule with clipping, on GPT-2 in fp32"
 
 RULES: dict[str, dict[str, Any]] = {
     "Adam": {},
@@ -32,20 +31,12 @@ RULES: dict[str, dict[str, Any]] = {
     "Rprop": {},
     "Adafactor": {},
 }
-# Where the means of rows and columns are many and short.
-_AWKWARD: dict[str, Shapes] = {
-    "200 small shapes": [(8 + 3 * (k // 20), 8 + 3 * (k % 20)) for k in range(200)],
-    "30 1x1 convolutions": [(64 * (1 + k % 4), 64 * (1 + k % 3), 1, 1) for k in range(30)],
-}
 
 
 def cases(setup: Setup) -> Iterator[Case]:
     n = elements(setup.model.shapes)
     for name, options in RULES.items():
         yield Case(" with ".join([name, *options]), 40 * n, partial(_rule, setup, name))
-    for name, shapes in _AWKWARD.items():
-        shapes = shapes[:: 25 if setup.quick else 1]
-        yield Case(f"Adafactor, {name}", 40 * elements(shapes), partial(_adafactor, setup, shapes))
     yield Case("BertAdam", 32 * n, partial(_bert_adam, setup))
     yield Case("AdamW, stats=True", 30 * n, partial(_statistics, setup))
 
@@ -57,12 +48,6 @@ def _rule(setup: Setup, name: str) -> Findings:
     if peer.has_fused:
         peers[peer.fastest_scaled()] = None
     yield from ours.against(ours.enter(load, getattr(fusedstep, name), **RULES[name]), peers, load)
-
-
-def _adafactor(setup: Setup, shapes: Shapes) -> Findings:
-    load = Workload(shapes, torch.float32, setup)
-    peer = Torch(load, torch.optim.Adafactor).fastest_form()
-    yield from ours.against(ours.enter(load, fusedstep.Adafactor), {peer: 1}, load)
 
 
 def _bert_adam(setup: Setup) -> Findings:
