@@ -43,7 +43,7 @@ WAYS = {
     "full": {"full_state_dict": True},
     "broadcast": {"full_state_dict": True, "broadcast_from_rank0": True, "cpu_offload": True},
 }
-# Of the distance that a tensor has moved. Lion and Rprop take signs, which rounding can flip.
+# Of the distance that a tensor has moved.
 TOLERANCES = {"fp32": 1e-9, "bf16": 0.15, "int8": 0.25, "int4": 0.3}
 BEFORE, AFTER = 3, 2  # steps
 PER_TENSOR = ("Muon", "Adafactor", "SOAP", "Sketch", "Lamb", "Lars", "Prodigy")
@@ -61,6 +61,8 @@ class Case:
         self.dtype = torch.float64 if self.format == "fp32" else torch.float32
         shapes = draw.sample(SHAPES, 6) + LARGE * (self.format != "fp32")
         self.shapes = [shape for shape in shapes if len(shape) > 1 or self.name != "Muon"]
+        if self.name in ("Lion", "Rprop") and self.format != "fp32":  # one flipped sign would spoil a small tensor
+            self.shapes = 2 * LARGE
         self.meshes = [draw.choice(MESHES[draw.choice([1, 2, 2, 3, 4, 4, 4])]) for _ in range(2)]
         self.placements = [self.draw_placements(draw, mesh) for mesh in self.meshes]
         self.way, self.bucket = draw.choice(list(WAYS)), draw.choice([1, 60, 2**22])

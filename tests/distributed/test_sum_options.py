@@ -157,7 +157,9 @@ def overlap():
         tower = Tower(order, is_reentrant).to(device())
         reference, model = Reference(copy.deepcopy(tower)), DistributedDataParallel(tower, bucket_cap_mb=5e-5)
         model.register_comm_hook(tower.events, hook)
-        stepper = fs.Stepper(adamw(model.parameters()), accumulate=2, model=model, **options)
+        stepper = fs.Stepper(optimizer := adamw(model.parameters()), accumulate=2, model=model, **options)
+        first, kept = tower.layers[0].weight, []
+        optimizer.register_step_pre_hook(lambda *_, w=first, kept=kept: kept.append((w.grad.detach(), w.grad.clone())))
         for window in range(3):
             tower.events.clear()
             feed(stepper, model, 2 * window)
@@ -169,6 +171,7 @@ def overlap():
                 assert tower.events.index("end") / 13 >= 0.7
             reference.step([batch(2 * window + k, rank) for k in (0, 1) for rank in RANKS])
         reference.check(model, atol=1e-5)
+        assert len(kept) == 3 and all(torch.equal(*pair) for pair in kept)  # no later round has reused their memory
         assert tower.layers[12].weight.grad is None
 
 

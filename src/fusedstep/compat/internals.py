@@ -28,6 +28,7 @@ TORCH_NAMES = (
     "_C._autograd._profiler_enabled",
     "_C._autograd._top_saved_tensors_default_hooks",
     "_C._dynamo.eval_frame.get_eval_frame_callback",
+    "_C._storage_Use_Count",
     "_compile._disable_dynamo",
     "_foreach_copy_",
     "_foreach_norm",
@@ -37,6 +38,7 @@ TORCH_NAMES = (
     "Tensor._is_zerotensor",
     "Tensor._values",
     "Tensor._version",
+    "UntypedStorage._cdata",
 )
 MODE_NAMES = (  # modes.py uses these
     "_C._DisableAutocast",
@@ -166,6 +168,11 @@ def cuda_getters() -> tuple[Callable[[], int], Callable[[int], int]]:
     device = getattr(core, "_cuda_getDevice", torch.cuda.current_device)
     stream = getattr(core, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
     return device, stream
+
+
+def users_of_memory(tensor: torch.Tensor) -> int:
+    """A count that rises with each tensor that shares its storage."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
 def version(tensor: torch.Tensor) -> int:

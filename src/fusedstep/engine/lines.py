@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import compress
 
 import numpy as np
 import torch
@@ -46,21 +45,40 @@ class _Sheet:
         self._indices: dict[tuple[Level, Level], Tensor] = {}
         self._params = np.array([each.stack.members[k].param_index for each in stacks for k in each.chosen])
         self._params_on: dict[torch.device, Tensor] = {}
+        # Joined lines last from step to step, since cutting one up takes longer than all its arithmetic.
+        self._kept: dict[tuple[Value, str], tuple[Tensor, list[Tensor]]] = {}
+        self._places: dict[tuple[Value, str], tuple[list[torch.Size | None], list[Tensor]]] = {}
 
-    def new(self, level: Level, dtype: torch.dtype) -> Tensor:
-        shape = sum(self._sizes[level]) if self._is_joined else self._shapes[level][0]
-        return torch.empty(shape, dtype=dtype, device=self._device)
+    def room(self, node: Value, use: str = "") -> tuple[Tensor, list[Tensor]]:
+        """Memory for this line, and a view of it for each stack."""
+        level, dtype = _level(node), DTYPES[node.type]
+        if not self._is_joined:
+            return (line := torch.empty(self._shapes[level][0], dtype=dtype, device=self._device)), [line]
+        if (node, use) not in self._kept:
+            line = torch.empty(sum(self._sizes[level]), dtype=dtype, device=self._device)
+            self._kept[node, use] = line, [*map(Tensor.view, line.split(self._sizes[level]), self._shapes[level])]
+        return self._kept[node, use]
 
-    def views(self, line: Tensor, level: Level) -> list[Tensor]:
+    def views(self, node: Value, line: Tensor) -> list[Tensor]:
         """One for each stack."""
         if not self._is_joined or not line.dim():
-            return [line.expand(shape) for shape in self._shapes[level]]
-        return [*map(Tensor.view, line.split(self._sizes[level]), self._shapes[level])]
+            return [line.expand(shape) for shape in self._shapes[_level(node)]]
+        room, views = self.room(node)
+        if room is not line:
+            room.copy_(line)
+        return views
 
-    def by_tensor(self, line: Tensor, level: Level) -> Sequence[Tensor]:
-        if not self._is_joined:
-            return line.unbind()
-        return line.split_with_sizes([math.prod(shape) for count, *shape in self._shapes[level] for _ in range(count)])
+    def places(self, node: Value, use: str, shapes: list[torch.Size | None]) -> tuple[Tensor, list[Tensor]]:
+        """Room for the line, and each tensor's part of it in the shape of its moment. None leaves a tensor out."""
+        room = self.room(node, use)[0]
+        if (known := self._places.get((node, use))) and known[0] == shapes:
+            return room, known[1]
+        sizes = [math.prod(shape) for count, *shape in self._shapes[_level(node)] for _ in range(count)]
+        parts = zip(room.view(-1).split_with_sizes(sizes), shapes, strict=True)
+        places = [part.view(shape) for part, shape in parts if shape is not None]
+        if self._is_joined:
+            self._places[node, use] = shapes, places
+        return room, places
 
     def widen(self, line: Tensor, level: Level, wanted: Level) -> Tensor:
         """Repeats each tensor's or matrix's number."""
@@ -87,12 +105,37 @@ class _Page:
         self.sheet = sheet
         self.stacks = stacks
         self.known: dict[Value, Tensor] = {}
+        self._lacks_some = any(len(each.present) < len(each.chosen) for each in stacks)
+
+    def load(self, key: str, like: Value) -> Tensor:
+        moments, line, places = self._pairs(key, like, f"old {key}")
+        if self._lacks_some:
+            line.zero_()
+        if moments:
+            internals.copy_all(places, moments)
+        return line
+
+    def store(self, key: str, node: Value, go: Tensor) -> None:
+        old = next((x for known, x in self.known.items() if known.op == "load" and known.detail == key), None)
+        moments, line, places = self._pairs(key, node, f"new {key}")
+        torch.where(go, self.known[node], self.load(key, node) if old is None else old, out=line)
+        if moments:
+            internals.copy_all(moments, places)
+
+    def _pairs(self, key: str, node: Value, use: str) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+        """The moments of the tensors that have a gradient, room for their line, and their places in it."""
+        moments = [moment for each in self.stacks for moment in each.moments(key)]
+        shapes: list[torch.Size | None] = [moment.shape for moment in moments]
+        if self._lacks_some:
+            left = iter(shapes)
+            shapes = [next(left) if k in each.present else None for each in self.stacks for k in each.chosen]
+        return moments, *self.sheet.places(node, use, shapes)
 
     def views(self, node: Value) -> list[Tensor]:
         """An operation between a row's and a column's number is made here, for one stack at a time."""
         if node.level is Level.OUTER and node.op != "given":
             return [compute(node, *operands) for operands in zip(*map(self.views, node.args), strict=True)]
-        return self.sheet.views(self.known[node], _level(node))
+        return self.sheet.views(node, self.known[node])
 
 
 def _level(node: Value) -> Level:
@@ -105,6 +148,7 @@ class Lines:
         self._buffers = buffers
         self._computed: set[Value] = set()  # by the rounds that are recorded already
         self._sheets: dict[object, _Sheet] = {}  # those of the last step
+        self._captured: set[_Sheet] = set()  # whose memory a CUDA graph uses
         self._pages: list[_Page] = []
 
     def begin(self, stacks: Sequence[StackInStep]) -> None:
@@ -115,15 +159,17 @@ class Lines:
         earlier, device = self._sheets, self._bucket.device
         self._sheets = {key: earlier.get(key) or _Sheet(part, device) for key, part in zip(keys, parts, strict=True)}
         self._pages = [*map(_Page, self._sheets.values(), parts)]
+        if devices.is_capturing():
+            self._captured.update(self._sheets.values())
 
     def sum(self, program: MatrixProgram) -> None:
         for page in self._pages:
             sources = {name: [_block(each, name) for each in page.stacks] for name in set(program.sums.values())}
             for node, name in program.sums.items():
-                line = page.known[node] = page.sheet.new(node.level, DTYPES[node.type])
+                page.known[node], views = page.sheet.room(node)
                 if self._bucket.is_sharded:
-                    line.fill_(_NEUTRAL[node.detail])
-                for each, block, out in zip(page.stacks, sources[name], page.views(node), strict=True):
+                    page.known[node].fill_(_NEUTRAL[node.detail])
+                for each, block, out in zip(page.stacks, sources[name], views, strict=True):
                     _reduce(each, block, node, out)
 
     def join(self, program: MatrixProgram) -> None:
@@ -155,7 +201,7 @@ class Lines:
                 for each, *own in zip(page.stacks, *map(page.views, factors), strict=True):
                     _spread(own, each, each.stack.scratch[name])
             for key, line in program.stores.items():
-                self._store(key, line, page)
+                page.store(key, line, page.sheet.pick(self._buffers.field("go"), torch.bool, line.level))
 
     def _read(self, program: MatrixProgram, page: _Page, node: Value) -> Tensor:
         if node in page.known:
@@ -164,14 +210,7 @@ class Lines:
             return page.sheet.pick(self._buffers.field(program.scalars[node]), DTYPES[node.type], _level(node))
         if node.op == "constant":
             return torch.full((), node.detail, dtype=DTYPES[node.type], device=self._bucket.device)
-        return _load(node.detail, page, node)
-
-    def _store(self, key: str, line: Value, page: _Page) -> None:
-        old = next((x for node, x in page.known.items() if node.op == "load" and node.detail == key), None)
-        go = page.sheet.pick(self._buffers.field("go"), torch.bool, line.level)
-        new = page.known[line].where(go, _load(key, page, line) if old is None else old)
-        if (pairs := _pairs(key, new, line.level, page))[0]:
-            internals.copy_all(*pairs)
+        return page.load(node.detail, node)
 
 
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "max": torch.amax}
@@ -183,37 +222,18 @@ def _operate(sheet: _Sheet, node: Value, *operands: Tensor) -> Tensor:
         return compute(
             node, *(sheet.widen(x, _level(arg), node.level) for x, arg in zip(operands, node.args, strict=True))
         )
-    totals = sheet.new(Level.MATRIX, operands[0].dtype)
-    for line, out in zip(sheet.views(operands[0], node.args[0].level), sheet.views(totals, Level.MATRIX), strict=True):
+    totals, views = sheet.room(node)
+    for line, out in zip(sheet.views(node.args[0], operands[0]), views, strict=True):
         if line.numel():
             _REDUCTIONS[node.detail](line, (2, 3), keepdim=True, out=out)
     return totals
 
 
-def _load(key: str, page: _Page, like: Value) -> Tensor:
-    line = page.sheet.new(like.level, DTYPES[like.type])
-    if any(len(each.present) < len(each.chosen) for each in page.stacks):
-        line.zero_()
-    moments, rows = _pairs(key, line, like.level, page)
-    if moments:
-        internals.copy_all(rows, moments)
-    return line
-
-
-def _pairs(key: str, line: Tensor, level: Level, page: _Page) -> tuple[list[Tensor], list[Tensor]]:
-    """The moments of the tensors that have a gradient, and their places in `line`."""
-    moments = [moment for each in page.stacks for moment in each.moments(key)]
-    places = page.sheet.by_tensor(line, level)
-    if len(moments) < len(places):
-        places = list(compress(places, (k in each.present for each in page.stacks for k in each.chosen)))
-    return moments, [place.view(moment.shape) for place, moment in zip(places, moments, strict=True)]
-
-
 def _block(each: StackInStep, name: str) -> Tensor:
     """The chosen tensors' scratch, as [tensors, matrices, rows, columns] if this rank's part is such a block."""
     each.clear_absent(name)
-    part, window = rows_of(each.stack.scratch[name], each.chosen), each.stack.window
-    return part if window is None else part.reshape(len(part), *(side.stop - side.start for side in window))
+    part, sides = rows_of(each.stack.scratch[name], each.chosen), each.stack.window_sides
+    return part if sides is None else part.reshape(len(each.chosen), *sides)
 
 
 def _reduce(each: StackInStep, block: Tensor, node: Value, out: Tensor) -> None:
@@ -238,16 +258,16 @@ def _reduce(each: StackInStep, block: Tensor, node: Value, out: Tensor) -> None:
 def _spread(factors: Sequence[Tensor], each: StackInStep, scratch: Tensor) -> None:
     """Fills the chosen tensors' scratch with the product of these lines."""
     stack, count = each.stack, len(each.chosen)
-    if stack.window is None:
+    if stack.window is None or stack.window_sides is None:
         for k, *own in zip(each.chosen, *factors, strict=True):
             whole = math.prod(own[1:], start=own[0]).expand(stack.shape).reshape(1, *stack.placement.shape)
             scratch[k] = owners.part_of(whole, stack.placement, stack.placement.own)[0]
         return
     if stack.placement.cuts:
         factors = [factor.expand(count, *stack.shape)[(slice(None), *stack.window)] for factor in factors]
-    is_direct = count == len(scratch) and scratch.is_contiguous()
+    is_direct = count == len(stack.members) and scratch.is_contiguous()
     part = scratch if is_direct else scratch.new_empty(count, *stack.local)
-    block = part.view(count, *(side.stop - side.start for side in stack.window))
+    block = part.view(count, *stack.window_sides)
     if len(factors) > 1:
         torch.mul(*factors, out=block)
     else:

@@ -28,6 +28,8 @@ from fusedstep.engine.step_tensors import StepTensors
 from fusedstep.parallel import ranks
 from fusedstep.util import devices
 
+_AS_IT_IS = contextlib.nullcontext()
+
 
 class Turn(NamedTuple):
     """A bucket's items, cut where its matrices are away from the scratch, so that another bucket can use that."""
@@ -206,7 +208,8 @@ class _BucketInStep:
 
 @contextlib.contextmanager
 def _plain_torch(device: torch.device) -> Iterator[None]:
-    with devices.outside_autograd(), torch.autocast(device.type, enabled=False):
+    is_casting = torch.is_autocast_enabled(device.type)  # making the context takes as long as a small product
+    with devices.outside_autograd(), torch.autocast(device.type, enabled=False) if is_casting else _AS_IT_IS:
         yield
 
 

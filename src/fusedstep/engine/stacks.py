@@ -47,6 +47,7 @@ class Stack:
         self.hands: list[int] = []  # how many of the members each owner has
         self.placement = Placement.of(first.param)
         self.window = self.placement.window(self.shape)
+        self.window_sides = None if self.window is None else [side.stop - side.start for side in self.window]
         self._first = first
         self._batch_dims = placement.batch_dims(first.param.shape, first.view)
         self._for_calls: dict[MatrixShape | None, Placement] = {None: self.placement.below(self._batch_dims)}
@@ -121,7 +122,7 @@ class StackInStep:
 
 def rows_of(stacked: Tensor, rows: Sequence[int]) -> Tensor:
     """Of rows that are in order. It is a view if they follow each other."""
-    if len(rows) == len(stacked):
+    if len(rows) == stacked.shape[0]:
         return stacked
     return stacked[rows[0] : rows[-1] + 1] if _follow_each_other(rows) else torch.stack([stacked[k] for k in rows])
 

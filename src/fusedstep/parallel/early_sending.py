@@ -11,24 +11,38 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from fusedstep.backends.base import is_dense
+from fusedstep.compat import internals
 from fusedstep.parallel.reducer import Reducer
 from fusedstep.parallel.replicas import Contribution, Joined
 from fusedstep.util import autograd_graph, devices
 
 
-class _Parcel(NamedTuple):
-    """One of DDP's buckets. It has memory only during a round."""
+class _Parcel:
+    """One of DDP's buckets."""
 
-    reducer: Reducer
-    bucket: Any
-    params: list[torch.Tensor]
+    def __init__(self, reducer: Reducer, bucket: Any) -> None:
+        self.reducer = reducer
+        self.bucket = bucket
+        self.params: list[torch.Tensor] = bucket.parameters()
+        self._kept: tuple[torch.Tensor, int] | None = None  # and the number of its users while it is only ours
+
+    def memory(self) -> torch.Tensor:
+        """For one round. A CPU reuses the last one's if it is free, as page faults would hold up the backward."""
+        first = self.params[0]
+        if self._kept is not None:
+            flat, alone = self._kept
+            if (flat.dtype, flat.device, internals.users_of_memory(flat)) == (first.dtype, first.device, alone):
+                return flat.detach()
+        flat = torch.empty(sum(map(torch.numel, self.params)), dtype=first.dtype, device=first.device)
+        self._kept = (flat, internals.users_of_memory(flat)) if flat.is_cpu else None
+        return flat.detach()
 
 
 class SendingOrder:
@@ -49,7 +63,7 @@ class SendingOrder:
     def lay_out(self, turns: Sequence[float]) -> None:
         turn_of = dict(zip(map(id, self.params), turns, strict=True))
         self.parcels = [
-            _Parcel(reducer, bucket, bucket.parameters())
+            _Parcel(reducer, bucket)
             for reducer in self._reducers
             for bucket in reducer.make_buckets(sorted(reducer.trained(), key=lambda param: turn_of[id(param)]))
         ]
@@ -120,9 +134,9 @@ class Sending:
 
     def _send_next(self, own: Contribution | None) -> None:
         share, parcel = self.begin().share, self._schedule.parcels[len(self._sent)]
-        first, divisor = parcel.params[0], parcel.reducer.divisor()
+        divisor = parcel.reducer.divisor()
         with devices.outside_autograd():
-            flat = torch.empty(sum(map(torch.numel, parcel.params)), dtype=first.dtype, device=first.device)
+            flat = parcel.memory()
             share = devices.move(share, flat.device) / divisor
             if own is not None:
                 own.prepare()

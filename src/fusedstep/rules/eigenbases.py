@@ -70,6 +70,7 @@ def refresh(m: Tensor, v: Tensor, axes: Axes, *state: Tensor) -> tuple[Tensor, .
     for k, factor, basis in zip(axes.factored, factors, bases, strict=True):
         product = factor @ basis
         order = (basis * product).sum(1).argsort(dim=1, descending=True, stable=True)
-        sorted_v = axes.around(sorted_v, k).take_along_dim(order[:, None, :, None], 2)
-        news.append(torch.linalg.qr(product.take_along_dim(order[:, None], 2)).Q)
+        sorted_v = axes.around(sorted_v, k)
+        sorted_v = sorted_v.gather(2, order[:, None, :, None].expand_as(sorted_v))
+        news.append(torch.linalg.qr(product.gather(2, order[:, None].expand_as(product))).Q)
     return rotate(rotate(m, axes, True, *bases), axes, False, *news), axes.join(sorted_v, v), *news
