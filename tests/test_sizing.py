@@ -1,5 +1,6 @@
 """`fs.estimate` against the state and the peak memory of real runs, and `fusedstep fit`."""
 
+import gc
 import json
 import os
 
@@ -54,6 +55,7 @@ def test_the_state_of_each_rule(name):
 def peak(work):
     """The most bytes that torch has allocated at any one time."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    gc.collect()  # or what an earlier test has left could be freed within this count
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
