@@ -414,6 +414,8 @@ def soap(w, g, s, t, lr, o):
 
 def sketch(w, g, s, t, lr, o):
     """That of shaped_rules.py."""
+    if not w.numel():
+        return w
     g = g if g.dim() > 1 else g.reshape(1, -1)
     rows = g.shape[-2]
     s["sketch"] = o["beta"] * s.get("sketch", 0) + (1 - o["beta"]) * g[..., [k % rows for k in range(3)], :] @ g.mT

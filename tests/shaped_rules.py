@@ -21,6 +21,10 @@ def whiten(sketched):
 class SketchRule(rules.Rule):
     beta: float = 0.8
 
+    def __post_init__(self):
+        if not 0 <= self.beta <= 1:
+            raise ValueError("beta must be between 0 and 1")
+
     def moments(self):
         return rules.Moment("sketch", shape=(3, "rows")), rules.Moment("inverse", shape=("rows", "rows"))
 

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
-from twin import RULES, bits, clones, gradients_for, parameter
+from twin import WITH_SHAPED, bits, class_of, clones, gradients_for, parameter
 
 import fusedstep as fs
 
@@ -75,7 +75,7 @@ class Trainer:
         groups = [{"params": [("a", params[0]), ("b", params[1])]}, {"params": [("c", params[2])], "lr": 0.02}]
         if name in ("AdamW", "BertAdam"):
             groups[1]["is_embedding"] = True
-        self.optimizer = getattr(fs, name)(groups, **RULES[name], schedule=lambda step: 1 / step, ema=0.5)
+        self.optimizer = class_of(name)(groups, **WITH_SHAPED[name], schedule=lambda step: 1 / step, ema=0.5)
         stepper = fs.Stepper(self.optimizer, accumulate=2, loss_scale=fs.LossScale(init=4, interval=2))
         self.target = stepper if through_stepper else self.optimizer
 
@@ -122,7 +122,7 @@ class Pair:
 
 
 class Damage(RuleBasedStateMachine):
-    @initialize(name=st.sampled_from(list(RULES)), through_stepper=st.booleans(), calls=st.integers(0, 5))
+    @initialize(name=st.sampled_from(list(WITH_SHAPED)), through_stepper=st.booleans(), calls=st.integers(0, 5))
     def start(self, name, through_stepper, calls):
         self.pair = Pair(name, through_stepper)
         self.pair.train(calls)
@@ -162,7 +162,7 @@ LIKE_OTHERS = ("AdamW", "NAdam", "RAdam", "Rprop", "Lamb", "Lars", "AdEMAMix", "
 
 @pytest.mark.parametrize("kind", DAMAGES)
 @pytest.mark.parametrize(
-    "name", ["AdamW", *(pytest.param(name, marks=pytest.mark.slow) for name in RULES if name not in LIKE_OTHERS)]
+    "name", ["AdamW", *(pytest.param(name, marks=pytest.mark.slow) for name in WITH_SHAPED if name not in LIKE_OTHERS)]
 )
 def test_each_damage_in_each_place(name, kind):
     pair, failures = Pair(name, through_stepper=True), []

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
 from oracle import shrink, wide
-from twin import DTYPES, RULES, Twin, bits, linear_loss, skips_quietly, snapshot, through_a_file
+from twin import DTYPES, WITH_SHAPED, Twin, bits, linear_loss, skips_quietly, snapshot, through_a_file
 
 import fusedstep as fs
 
@@ -56,7 +56,10 @@ class Run(RuleBasedStateMachine):
         return torch.nn.Parameter(self.guard(torch.randn(shape).to(self.allowed(dtype)), layout))
 
     def allowed(self, dtype):
-        """A sum over all tensors is only as precise as the narrowest, so such a run is all in fp64, or not at all."""
+        """A sum over all tensors is only as precise as the narrowest, so such a run is all in fp64, or not at all.
+
+        So is a run of SOAP, where the oracle keeps its own moments, since the signs of the bases are open.
+        """
         return dtype if self.coupled_in is None or (dtype == FP64) == (self.coupled_in == FP64) else self.coupled_in
 
     def new_stepper(self):
@@ -85,7 +88,7 @@ class Run(RuleBasedStateMachine):
         return gradients
 
     @initialize(
-        name=st.sampled_from(list(RULES)),
+        name=st.sampled_from(list(WITH_SHAPED)),
         clip=clips,
         accumulate=st.integers(1, 3),
         tensors=st.lists(st.tuples(shapes, dtypes, layouts), min_size=1, max_size=3),
@@ -95,11 +98,12 @@ class Run(RuleBasedStateMachine):
     )
     def start(self, name, clip, accumulate, tensors, seed, guards_state, scheduled):
         torch.manual_seed(seed)
-        self.coupled_in = tensors[0][1] if name == "Prodigy" or (name, clip) == ("Lamb", ("value", 0.5)) else None
+        is_coupled = name in ("Prodigy", "SOAP") or (name, clip) == ("Lamb", ("value", 0.5))
+        self.coupled_in = tensors[0][1] if is_coupled else None
         params = [self.new_parameter(*tensor) for tensor in tensors[: self.most_tensors]]
-        schedules = {key: lambda k: 2 / (1 + k) for key in scheduled if key in RULES[name]}
+        schedules = {key: lambda k: 2 / (1 + k) for key in scheduled if key in WITH_SHAPED[name]}
         schedule = schedules if len(schedules) > 1 else schedules["lr"]
-        self.twin = Twin(name, params, self.backend, **RULES[name], clip=clip, schedule=schedule)
+        self.twin = Twin(name, params, self.backend, **WITH_SHAPED[name], clip=clip, schedule=schedule)
         self.accumulate, self.guards_state = accumulate, guards_state
         self.stepper = self.new_stepper()
 
@@ -189,7 +193,7 @@ class Run(RuleBasedStateMachine):
         oracle, optimizer = self.twin.oracle, self.twin.optimizer
         for i, (param, state) in enumerate(zip(self.twin.params, self.twin.states(), strict=True)):
             oracle.weights[i] = wide(optimizer.master(param))
-            oracle.state[i] = {key: wide(state[key]) for key in oracle.state[i]}
+            oracle.state[i] = {key: x if key[0] == "_" else wide(state[key]) for key, x in oracle.state[i].items()}
         if oracle.clip and oracle.clip[0] == "lagged":
             factor = shrink(optimizer.param_groups[0]["fusedstep"]["last_norm"], oracle.clip[1])
             assert factor == pytest.approx(oracle.lagged_factor, rel=1e-6)

@@ -44,6 +44,7 @@ MUON = {"lr": 0.05, "momentum": 0.8, "weight_decay": 0.3, "ns_dtype": "float64"}
 # Only short sides get a factor, since a singular one leaves its basis open.
 SOAP = {"lr": 0.02, "betas": (0.8, 0.9), "eps": 0.1, "weight_decay": 0.3, "precondition_frequency": 2}
 SOAP |= {"max_precond_dim": 4}
+WITH_SHAPED = {"SOAP": SOAP | {"max_precond_dim": 3}, "Sketch": {"lr": 0.1}} | RULES  # for the searches
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 every_rule = pytest.mark.parametrize("name", RULES)
