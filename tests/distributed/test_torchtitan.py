@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from world import on_ranks, whole
@@ -33,6 +34,7 @@ def main(folder):
     on_ranks(1, train, folder / "one", 4, 1, folder / "one.pt")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torchtitan 0.3 does not import on older ones")
 def test_torchtitans_llama_resumes_on_another_mesh_and_matches_one_process(tmp_path):
     path = os.pathsep.join([*map(str, (EXAMPLES, *Path(__file__).parents[:2])), os.environ.get("PYTHONPATH", "")])
     command = [sys.executable, __file__, tmp_path]
