@@ -21,6 +21,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton":
             item.add_marker(pytest.mark.gpu)
+    items.sort(key=lambda item: item.path.name != "test_on_the_simulator.py")  # late, these would leave a core idle
     config.stash[_GPU_FILES] = {item.path for item in items if item.get_closest_marker("gpu")}
     if not simulator.is_installed():
         lacking = "simulated" if torch.cuda.is_available() else "gpu"

@@ -16,7 +16,7 @@ from fusedstep.cli.bench import SUITES, command, gpt2, instructions, libraries, 
 from fusedstep.cli.bench.plain_soap import PERIOD, PlainSOAP
 from fusedstep.cli.bench.results import Case, Figure, Results, Section, at_least, at_most, median, speed_up
 from fusedstep.cli.bench.roof import FoldingRoof, Roof
-from fusedstep.cli.bench.suites import core, formats, memory, muon, originals, rules, small, startup  # noqa: F401
+from fusedstep.cli.bench.suites import core, formats, matrices, memory, muon, originals, rules, small, startup  # noqa: F401
 from fusedstep.cli.bench.workload import LIMIT, Setup, Workload, elements
 
 QUICK = Setup(torch.device("cpu"), repeats=1, quick=True)
