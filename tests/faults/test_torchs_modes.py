@@ -9,6 +9,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import fusedstep as fs
+from fusedstep.rules.routing import Router
 
 
 def trained(cls):
@@ -165,7 +166,12 @@ def test_a_compiled_forward_sees_a_view_at_every_call():
         step(model, optimizer)
 
 
-def test_an_optimizer_can_be_made_and_copied_in_a_compiled_function():
+def test_an_optimizer_can_be_made_and_copied_in_a_compiled_function(monkeypatch):
+    def route_model(*args, original=Router.route_model):
+        assert not torch.compiler.is_compiling()  # tracing it can overflow the stack
+        return original(*args)
+
+    monkeypatch.setattr(Router, "route_model", route_model)
     model = torch.nn.Linear(8, 8)
     optimizer = compiled(lambda: copy.deepcopy(fs.Muon.for_model(model, clip=1.0)))
     params = [param for group in optimizer.param_groups for param in group["params"]]

@@ -83,7 +83,7 @@ class Router:
         if not routes:
             raise ValueError("the model has no parameter that requires a gradient")
         for complaint in self._without_effect(routes, matches, options_of):
-            warnings.warn(complaint, stacklevel=4)
+            warnings.warn(complaint, stacklevel=5)
         return routes
 
     def route_group(

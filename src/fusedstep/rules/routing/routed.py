@@ -35,6 +35,7 @@ class Routed(Optimizer):
         raise NotImplementedError
 
     @classmethod
+    @internals.uncompiled
     def _routed(
         cls,
         model: torch.nn.Module,
